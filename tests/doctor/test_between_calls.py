@@ -263,14 +263,26 @@ def test_a_window_overruns_in_only_one_call_of_many():
     verdict("out-of-bounds", program)
 
 
-def test_parameters_that_have_converged_are_sound():
+def test_parameters_that_have_converged_are_a_fact():
     def program():
-        step, w = jax.jit(lambda w: w - 0.4 * jax.grad(misfit)(w)), jnp.zeros(3)
+        step, w = jax.jit(lambda w: w - 0.4 * jax.grad(misfit)(w)), jnp.zeros(3)  # here
         for _ in range(300):
             w = step(w)
         assert (step(w) == w).all()
 
-    assert_nothing_found(watched(program), facts=0)
+    assert_fact("stalled", watched(program))
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [("bfloat16", 1e-4), ("float32", 1e-12)])
+def test_an_update_that_is_lost_in_rounding_is_a_finding_in_16_bits(dtype, rate):
+    def program():
+        step, w = jax.jit(lambda w: w - rate * jax.grad(misfit)(w)), jnp.ones(3, dtype)
+        for _ in range(12):
+            w = step(w)
+
+    report = watched(program)
+    (remark,) = [each for each in (*report, *report.facts) if each.kind == "stalled"]
+    assert "lost in rounding" in remark.evidence and len(report) == (dtype == "bfloat16")
 
 
 @pytest.mark.full
@@ -402,6 +414,28 @@ def test_flaxs_gradient_outside_jit_is_examined_and_the_model_changes_only_once(
 
     assert_found("nan-gradient", watched(lambda: program(mended=False)))
     assert not watched(lambda: program(mended=True))
+
+
+@pytest.mark.full
+def test_flaxs_vmap_and_scan_outside_jit_are_examined_and_draw_what_they_would(nnx):
+    results = []
+
+    def program(mended):
+        @nnx.split_rngs(splits=2)
+        @nnx.vmap(axis_size=2)
+        def new_layers(rngs):
+            return nnx.Linear(3, 3, rngs=rngs)
+
+        @nnx.scan
+        def through(x, layer):
+            return jnp.log(layer(x) + 20 * mended), None  # here
+
+        rngs = nnx.Rngs(0)
+        results.append((through(X, new_layers(rngs))[0], random.key_data(rngs())))
+
+    program(mended=True)
+    verdict("nan", program)
+    assert jax.tree.all(jax.tree.map(np.array_equal, results[0], results[1]))
 
 
 @pytest.mark.full

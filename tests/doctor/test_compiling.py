@@ -244,3 +244,10 @@ def test_a_count_carried_beside_the_argument_in_a_long_loop_is_sound():
 
 def test_whole_numbers_added_to_floats_are_no_fault():
     assert_nothing_found(diagnose(lambda count, x: count + x, jnp.arange(3), jnp.ones(3)))
+
+
+def test_a_loop_that_may_be_over_the_leaves_is_a_fact():
+    def f(layers):
+        return [2 * layer for layer in layers]  # here
+
+    assert_fact("unrolled-loop", diagnose(f, [np.ones(2, np.float32)] * 200))

@@ -271,6 +271,22 @@ def test_what_another_thread_writes_and_prints_meanwhile_is_not_lost(leaks, caps
     assert any("`log`" in gap and "not undone" in gap for gap in report.not_examined)
 
 
+def test_beside_another_thread_only_tracers_are_taken_out_of_a_dict():
+    seen = {"last": 0}
+    colleague = Colleague(lambda: seen.update(theirs=1))
+
+    def f(x):
+        colleague.ask()
+        seen.update(last=x, ours=x)
+        return 2 * x
+
+    try:
+        diagnose(f, jnp.ones(2))
+    finally:
+        colleague.stop()
+    assert seen == {"last": 0, "theirs": 1}
+
+
 def test_a_pool_with_no_work_hides_nothing():
     rng = np.random.default_rng(0)
 

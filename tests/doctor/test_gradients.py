@@ -420,3 +420,11 @@ def test_a_loss_that_returns_more_than_its_value_has_its_gradient_examined():
         return length, {"largest": w.max()}
 
     assert_found("nan-gradient", diagnose(loss, jnp.zeros(2)))
+
+
+def test_what_stands_beside_params_is_listed_as_not_examined():
+    loss = lambda variables: jnp.sum(variables["params"] ** 2)
+    report = diagnose(loss, {"params": jnp.ones(2), "batch_stats": jnp.ones(2)})
+    assert_nothing_found(report, facts=0)
+    assert report.not_examined == ("Its gradient by the parts of `variables` other than `params`.",)
+    assert not diagnose(loss, {"params": jnp.ones(2)}).not_examined

@@ -342,3 +342,10 @@ def test_the_logarithm_of_zero_in_an_array_is_a_fact():
         return jnp.log(p)  # here
 
     assert_fact("nan", diagnose(f, jnp.array([0.0, 1.0])))
+
+
+def test_a_nan_that_the_code_writes_is_a_fact():
+    def f(readings):
+        return jnp.where(readings > 0, readings, jnp.nan)  # here
+
+    assert_fact("nan", diagnose(f, jnp.array([-1.0, 2.0])))

@@ -117,13 +117,19 @@ def test_squared_distances_is_sound():
     assert_nothing_found(diagnose(f, jnp.eye(3), jnp.ones((3, 3))))
 
 
-def test_fourier_features_is_sound():
+def test_features_of_a_column_are_sound_once_the_row_is_written_out():
     def f(w, t, frequencies):
-        return jnp.mean(jnp.sin(t * frequencies) @ w)
+        return jnp.mean(jnp.sin(t * frequencies[None, :]) @ w)  # here
 
-    assert_nothing_found(
-        diagnose(f, jnp.ones(4), jnp.linspace(0, 1, 4).reshape(4, 1), jnp.arange(4.0))
-    )
+    assert_fact("broadcast", diagnose(f, jnp.ones(4), jnp.ones((4, 1)), jnp.arange(4.0)))
+
+
+def test_a_graph_that_is_scaled_from_both_sides_is_sound():
+    def f(a):
+        scale = a.sum(axis=1) ** -0.5
+        return scale[:, None] * a * scale
+
+    assert_nothing_found(diagnose(f, jnp.array([[1.0, 1, 0], [1, 1, 1], [0, 1, 1]])))
 
 
 def test_nested_vmap_kernel_is_sound():
@@ -191,6 +197,7 @@ def test_a_column_of_indices_meets_every_row():
         lambda a, b: jnp.square(b - a).mean(0).mean(),
         lambda a, b: jnp.trace((a - b) @ (a - b).T),
         lambda a, b: a - b,
+        lambda a, b: (a * b) @ b,
     ],
 )
 def test_what_is_done_with_the_pairs_does_not_change_the_verdict(score):

@@ -17,7 +17,7 @@ from jax_course.doctor.running.interpreter import Interpreter
 from jax_course.doctor.running.jaxprs import SourceInfo, walk
 from jax_course.doctor.running.operations import is_float
 from jax_course.doctor.running.state import Pair, pairs
-from jax_course.doctor.running.tape import Tape
+from jax_course.doctor.running.tape import Tape, Value
 from jax_course.doctor.source import CallSite
 
 RULES = {"scan": loops.scan, "while": loops.while_loop, "shard_map": shards.shard_map}
@@ -59,6 +59,13 @@ class Case:
         return pairs(self.call, self.trace, self.tape)
 
     @cached_property
+    def since(self) -> dict[Value, int]:
+        """In a run, the call from which each leaf of the arguments has stood still."""
+        if not self.history:
+            return {}
+        return dict(zip(self.tape.arguments, self.history.since, strict=True))
+
+    @cached_property
     def taken(self) -> list[Gradient]:
         """The gradients that the function takes."""
         return gradients_on(self.tape)
@@ -96,6 +103,9 @@ class Case:
             if path[0].idx == 0 and is_float(value.data) and value.data.size and trained:
                 chosen.setdefault(path if box is None else id(box), path)
         under_params = [p for p in chosen.values() if keystr(p[1:2], simple=True) == "params"]
+        if 0 < len(under_params) < len(chosen):
+            first = self.call.argument_names[0]
+            self.tape.gaps.append(f"Its gradient by the parts of `{first}` other than `params`.")
         return under_params or list(chosen.values())
 
     def _supposed(self, chosen: list[Any], has_aux: bool) -> list[Gradient]:

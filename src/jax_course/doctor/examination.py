@@ -75,10 +75,9 @@ def put_checks(case: Case, notes: Notes, outer: Any = ()) -> str | None:
     """Note what each check says. Return the reason, if the values could not be examined."""
     with undisturbed():
         try:
-            notes.add(map(Gap, case.tape.gaps))
-            why = None
+            gaps, why = case.tape.gaps, None
         except Exception as error:
-            why = first_line(error)
+            gaps, why = [], first_line(error)
         for look, kinds, needs_values, needs_a_run in every_check():
             try:
                 if not (why and needs_values) and (case.history or not needs_a_run):
@@ -89,6 +88,7 @@ def put_checks(case: Case, notes: Notes, outer: Any = ()) -> str | None:
             except Exception as error:  # what the other checks find is still worth having
                 gap = f"{kinds[0]}, whose check crashed: {first_line(error)}"
                 notes.fail("a check crashed", gap)
+    notes.add(map(Gap, gaps))
     return why
 
 

@@ -7,15 +7,15 @@ raised the error. The expression that failed there, and the values that it names
 import ast
 import inspect
 import linecache
-import re
 import sys
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from pathlib import Path
 from types import CodeType, ModuleType, TracebackType
 from typing import Any
 
+from jax_course.doctor.names import names_in, values_of
+from jax_course.doctor.source import IN_A_CELL, call_site
 from jax_course.doctor.user_code import is_users
 
 JAX_AND_FRIENDS = {"jax", "flax", "optax", "orbax"}
@@ -63,50 +63,8 @@ def _packages_in(value: object, depth: int = 4) -> set[str]:
 
 def _failed_node(step: TracebackType) -> ast.AST | None:
     """The expression that failed, or its statement if it is assigned to. None with no source."""
-    code = step.tb_frame.f_code
-    span = next(islice(code.co_positions(), max(step.tb_lasti, 0) // 2, None))
-    line, end_line, column, end_column = (number or 0 for number in span)
-    with suppress(SyntaxError, ValueError):  # the file has changed, or is not Python
-        around = [
-            node
-            for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
-            if isinstance(node, ast.expr | ast.stmt)
-            and not isinstance(getattr(node, "ctx", None), ast.Store)
-            and (node.lineno, node.col_offset) <= (line, column)
-            and (end_line, end_column) <= (node.end_lineno or 0, node.end_col_offset or 0)
-        ]
-        return around[-1] if around else None  # `walk` goes inwards
-    return None
-
-
-def _names(step: TracebackType, node: ast.AST | None) -> tuple[set[str], set[str]]:
-    """The variables and the attributes in what failed. With no source, all of its function's."""
-    if node is None:
-        code = step.tb_frame.f_code
-        return {*code.co_names, *code.co_varnames, *code.co_freevars}, set(code.co_names)
-    heading = node.iter if isinstance(node, ast.For) else node  # a loop's body had no part in it
-    read = [part for part in ast.walk(heading) if isinstance(getattr(part, "ctx", None), ast.Load)]
-    variables = {part.id for part in read if isinstance(part, ast.Name)}
-    return variables, {part.attr for part in read if isinstance(part, ast.Attribute)}
-
-
-def _attribute(value: object, name: str) -> Any:
-    """No property is run. An Optax optimiser is a named tuple of its functions."""
-    return (getattr if isinstance(value, tuple) else inspect.getattr_static)(value, name, None)
-
-
-def _values(step: TracebackType, variables: set[str], attributes: set[str]) -> dict[str, Any]:
-    """What such names as `jax.nn.softmax` and `self.weights` stand for."""
-    scope = {**step.tb_frame.f_globals, **step.tb_frame.f_locals}
-    found = latest = {name: scope[name] for name in variables & scope.keys()}
-    for _ in range(4):
-        latest = {
-            f"{path}.{name}": _attribute(value, name)
-            for path, value in latest.items()
-            for name in attributes.intersection(object.__dir__(value))
-        }
-        found = found | latest
-    return found
+    around = call_site(step.tb_frame.f_code, step.tb_lasti).nodes
+    return next((n for n in around if not isinstance(getattr(n, "ctx", None), ast.Store)), None)
 
 
 def _callees(node: ast.AST | None) -> list[str]:
@@ -131,7 +89,7 @@ def _is_written_by_the_user(code: CodeType) -> bool:
 
 def _place(step: TracebackType) -> str:
     code = step.tb_frame.f_code
-    in_a_cell = re.search(r"ipykernel_\d|ipython-input|^<", code.co_filename)
+    in_a_cell = IN_A_CELL.search(code.co_filename) or code.co_filename.startswith("<")
     file = "" if in_a_cell else f"{Path(code.co_filename).name}, "
     function = "" if code.co_name.startswith("<") else f", in {code.co_name}"
     return f"{file}line {step.tb_lineno}{function}"
@@ -164,8 +122,8 @@ def failed_line(error: BaseException) -> FailedLine:
         return FailedLine(uses=uses, foreign=foreign)
 
     node = _failed_node(users[-1])
-    variables, attributes = _names(users[-1], node)
-    values, callees = _values(users[-1], variables, attributes), _callees(node)
+    variables, attributes = names_in(users[-1].tb_frame, node)
+    values, callees = values_of(users[-1].tb_frame, variables, attributes), _callees(node)
     uses = uses.union(variables, attributes - {"scipy"}, *map(_packages_in, values.values()))
     uses.update(map(" of ".join, pairwise(name.rpartition(".")[2] for name in callees)))
     called = tuple(name for name in callees if _is_a_librarys(values.get(name)))

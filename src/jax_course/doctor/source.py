@@ -10,13 +10,14 @@ import os
 import re
 import traceback
 from collections.abc import Iterator
-from functools import lru_cache, reduce
+from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax_course.doctor.user_code import is_users
 
 IGNORE = re.compile(r"#\s*doctor:\s*ignore\b(?:\s*\[(.*?)\])?")
+IN_A_CELL = re.compile(r"ipykernel_\d|ipython-input-")
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
 LOOPS = (ast.For, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp)
 
@@ -44,8 +45,7 @@ class CallSite(NamedTuple):
         return linecache.getline(self.filename, self.lineno).strip()
 
     def __str__(self) -> str:
-        in_a_cell = re.search(r"ipykernel_\d+|ipython-input-", self.filename)
-        file = "its cell" if in_a_cell else os.path.basename(self.filename)
+        file = "its cell" if IN_A_CELL.search(self.filename) else os.path.basename(self.filename)
         return f"line {self.lineno} of {file}"
 
     @property
@@ -96,24 +96,13 @@ def call_site(code: CodeType, offset: int) -> CallSite:
     return CallSite(code.co_filename, *_position(code, offset))
 
 
-def sites_of(frame: FrameType) -> tuple[CallSite, ...]:
+def users_frames(frame: FrameType) -> list[FrameType]:
     """The user's calls that are under way, innermost first."""
-    frames = (each for each, _ in traceback.walk_stack(frame))
-    return tuple(call_site(f.f_code, f.f_lasti) for f in frames if is_users(f.f_code.co_filename))
+    return [each for each, _ in traceback.walk_stack(frame) if is_users(each.f_code.co_filename)]
 
 
-def named_at(frame: FrameType) -> dict[str, Any]:
-    """The variables and attributes that are written in the user's innermost call, with values."""
-    users = [each for each, _ in traceback.walk_stack(frame) if is_users(each.f_code.co_filename)]
-    found = {}
-    for each in users[:1]:
-        variables = each.f_globals | dict(each.f_locals)
-        for node in call_site(each.f_code, each.f_lasti).nodes[:1]:
-            for name in re.findall(r"[^\W\d][\w.]*", ast.unparse(node)):
-                first, *rest = name.split(".")
-                attribute = lambda x, word: getattr(x, "__dict__", {}).get(word)
-                found[name] = reduce(attribute, rest, variables.get(first))
-    return found
+def sites_of(frame: FrameType) -> tuple[CallSite, ...]:
+    return tuple(call_site(each.f_code, each.f_lasti) for each in users_frames(frame))
 
 
 def definition(code: CodeType | None) -> tuple[CallSite, ...]:
@@ -145,7 +134,7 @@ def _tree(filename: str) -> ast.Module:
 def _parse(source: str) -> ast.Module:
     try:
         return ast.parse(source)
-    except SyntaxError:  # the file has been edited since it was run
+    except (SyntaxError, ValueError):  # the file has changed since it was run, or is not Python
         return ast.Module([], [])
 
 
@@ -163,7 +152,8 @@ def _path_to(site: CallSite, tree: ast.Module) -> list[ast.AST]:
     def inward(node: ast.AST) -> list[ast.AST]:
         if isinstance(node, Located):
             span = CallSite.of(site.filename, node)
-            if not span.start <= site.start <= site.end <= span.end:
+            first = CallSite.of(site.filename, [*getattr(node, "decorator_list", ()), node][0])
+            if not first.start <= site.start <= site.end <= span.end:
                 return []
         inside = next(filter(None, map(inward, ast.iter_child_nodes(node))), [])
         return [*inside, node] if inside or isinstance(node, Located) else []
@@ -190,9 +180,5 @@ def _is_read_later(name: str, site: CallSite, function: ast.AST) -> bool:
 
 def _parts(node: ast.AST) -> list[ast.AST]:
     """A value and all that it is a container of. A call keeps its keyword arguments."""
-    inside = (
-        getattr(node, "keywords", None)
-        if isinstance(node, ast.Call)
-        else ast.iter_child_nodes(node)
-    )
-    return [node, *(part for child in inside or () for part in _parts(child))]
+    inside = node.keywords if isinstance(node, ast.Call) else ast.iter_child_nodes(node)
+    return [node, *(part for child in inside for part in _parts(child))]

@@ -1,5 +1,6 @@
 """`uphill`, `stalled` and `not-fed-back`: what an optimiser makes of a gradient."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from jax_course.doctor.checks import Case, Remark, check, fact, finding, listing
 from jax_course.doctor.running.gradients import Gradient, Leaf
 from jax_course.doctor.running.history import ENOUGH_CALLS
-from jax_course.doctor.running.tape import Step, downstream, identical, upstream
+from jax_course.doctor.running.tape import Step, Value, downstream, identical, upstream
 
 STILL_CALLS = 8  # and a fifth of the run, since accumulating gradients holds parameters still too
 
@@ -18,6 +19,10 @@ class Move(NamedTuple):
     step: Step
     gradient: np.ndarray
     change: np.ndarray
+
+    @property
+    def is_lost(self) -> bool:
+        return np.array_equal(abs(self.step.outputs[0].data), abs(self.leaf.given.data))
 
 
 def _moves(gradient: Gradient) -> Iterator[Move]:
@@ -54,38 +59,50 @@ def uphill(case: Case) -> Iterator[Remark]:
 
 def _still_since(case: Case, leaves: list[Leaf]) -> int | None:
     """The call from which these parameters have not changed, if that is long enough ago."""
-    history, arguments = case.history, case.tape.arguments
-    if not history or len(history.since) != len(arguments):
+    if not case.history:
         return None
-    since, calls = dict(zip(arguments, history.since, strict=True)), []
+    now, since = case.history.calls, 1
     for given in (leaf.given for leaf in leaves):  # which inside a loop is only like an argument
-        alike = [given] if given.name else [x for x in since if identical(x.data, given.data)]
-        calls.append(max(map(since.__getitem__, alike), default=history.calls))
-    long_ago = history.calls - max(STILL_CALLS, history.calls / 5)
-    return max(calls) if max(calls) <= long_ago else None
+        alike = [given] if given.name else [x for x in case.since if identical(x.data, given.data)]
+        since = max(since, max((case.since[x] for x in alike), default=now))
+    return since if since <= now - max(STILL_CALLS, now / 5) else None
+
+
+def _why_still(moves: list[Move], has_a_gradient: bool) -> tuple[str, bool]:
+    """The reason, and whether it is nearly always a fault."""
+    if not (moves and has_a_gradient):
+        return "the gradient is not zero" if has_a_gradient else "the gradient is zero", False
+    if not any(move.change.any() for move in moves):
+        return "the update is zero, but not the gradient", True
+    if all(move.is_lost for move in moves):  # which is how a descent in 32 bits ends
+        return "the update is lost in rounding", moves[0].leaf.given.data.itemsize <= 2
+    return f"the update is at most {max(abs(m.change).max(initial=0) for m in moves):.1g}", False
 
 
 @check("stalled")
 def stalled(case: Case) -> Iterator[Remark]:
     for source, gradient in {each.source: each for each in case.taken}.items():  # the last of each
-        moves, since = list(_moves(gradient)), _still_since(case, gradient.leaves)
+        moves = list(_moves(gradient))
         sites = moves[0].step.source.sites if moves else (*case.outer.sites[:1], *source.sites)
         pulled = [leaf for leaf in gradient.leaves if leaf.gradient.data.any()]
-        is_zero = pulled and moves and not any(move.change.any() for move in moves)
-        is_lost = all(identical(m.step.outputs[0].data, m.leaf.given.data) for m in moves)
-        still = f"The parameters have not moved since call {since}"
-        if since and is_zero:
-            yield finding("stalled", f"{still}: the update is zero, but not the gradient.", sites)
-        elif since and pulled and moves:
-            if is_lost and moves[0].leaf.given.data.itemsize <= 2:  # in 32 bits, descent ends so
-                yield finding("stalled", f"{still}: the update is lost in rounding.", sites)
-        elif since:
-            yield fact("stalled", f"{still}. The gradient is{' not' * bool(pulled)} zero.", sites)
+        why, is_a_fault = _why_still(moves, bool(pulled))
+        if since := _still_since(case, gradient.leaves):
+            evidence = f"The parameters have not moved since call {since}: {why}."
+            yield Remark("stalled", evidence, sites, is_a_fault)
         elif frozen := [leaf.name for leaf in pulled if _still_since(case, [leaf]) == 1]:
             yield fact("stalled", f"{listing(frozen)} had a gradient, and never moved.", sites)
-        elif is_zero and sum(each.source == source for each in case.taken) > 1:
-            evidence = "At the loop's last iteration the update is zero, and the gradient is not."
-            yield fact("stalled", evidence, sites)
+        elif is_a_fault and sum(each.source == source for each in case.taken) > 1:
+            yield fact("stalled", f"At the loop's last iteration {why}.", sites)
+
+
+def _decaying(update: set[Value], learned: set[Value]) -> list[Value]:
+    """The old averages in an update, as in `0.9 * mean + ...` and `mean + 0.1 * (g - mean)`."""
+    terms = [x for v in update if v.made_by in ("add", "sub") for x in v.inputs if x not in learned]
+    terms = [x.inputs[0] if x.made_by == "neg" else x for x in terms]
+    is_a_decay = lambda v: not (v.maker or v.name or v.data.ndim) and 0.5 <= v.data < 1
+    scaled = [x for x in terms if x.made_by == "mul" and any(map(is_a_decay, x.inputs))]
+    twice = [x for x, count in Counter(terms).items() if count == 2 and x.data.ndim]
+    return scaled or twice
 
 
 @check("not-fed-back")
@@ -97,12 +114,9 @@ def no_momentum(case: Case) -> Iterator[Remark]:
         moves = list(_moves(gradient)) if count >= ENOUGH_CALLS else []
         after = downstream(move.leaf.gradient for move in moves)
         update = after & upstream([m.step.outputs[0] for m in moves], lambda s: s.name != "mark")
-        terms = [x for v in update if v.made_by == "add" for x in v.inputs if x not in after]
-        is_a_decay = lambda v: not (v.maker or v.name or v.data.ndim) and 0.5 <= v.data < 1
-        decayed = [x for x in terms if x.made_by == "mul" and any(map(is_a_decay, x.inputs))]
-        updated = {pair.old for pair in case.pairs if pair.new is not pair.old}
-        decayed = [x for x in decayed if updated.isdisjoint(x.inputs)]  # which is said elsewhere
+        updated = {pair.old for pair in case.pairs if pair.new is not pair.old}  # said elsewhere
+        decayed = [x for x in _decaying(update, after) if updated.isdisjoint([x, *x.inputs])]
         is_moving = any(move.change.any() for move in moves)
         if decayed and is_moving and not any(x.data.any() for x in decayed):
             evidence = f"After {count:,} steps, the optimiser's running averages are still zero."
-            yield finding("not-fed-back", evidence, decayed[0].source.sites)
+            yield finding("not-fed-back", evidence, decayed[0].readers[0].source.sites)

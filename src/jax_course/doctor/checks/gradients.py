@@ -28,7 +28,8 @@ def not_finite(case: Case) -> Iterator[Remark]:
         if np.isfinite(gradient.loss.data).all() and (is_supposed or not reported):
             for leaf in gradient.leaves:
                 for trail in nans.trails(leaf.gradient):
-                    remark = nans.describe("nan-gradient", trail, f"the gradient of `{leaf.name}`")
+                    where = f"the gradient of `{leaf.name}`"
+                    remark = nans.describe(case, "nan-gradient", trail, where)
                     yield remark._replace(is_a_finding=is_supposed)
                     return
 
@@ -55,9 +56,8 @@ def _cause(gradient: Gradient, leaf: Leaf) -> tuple[str, tuple[CallSite, ...]] |
     jumps = [s for s in gradient.tape.steps if s in readers and not _is_smooth(s)]
     jumps = [step for step in jumps if not needed.isdisjoint(step.outputs)]
     if not jumps:
-        return "the result does not depend on it", gradient.source.sites or gradient.loss.inputs[
-            0
-        ].source.sites
+        sites = gradient.source.sites or gradient.loss.inputs[0].source.sites
+        return "the result does not depend on it", sites
     step = next((step for step in jumps if step.name == "stop_gradient"), jumps[-1])
     if step.name == "stop_gradient" and any(each.gradient.data.any() for each in gradient.leaves):
         return None  # a part is frozen
@@ -84,7 +84,5 @@ def zero(case: Case) -> Iterator[Remark]:
             evidence = f"The gradient is zero for {listing(leaf.name for leaf in leaves)}: {why}."
             moves_later = partial(moving.issuperset, [identity(gradient, x) for x in leaves])
             moves_later = None if cause and len(leaves) == len(gradient.leaves) else moves_later
-            sites = *sites, *gradient.source.sites
-            yield Remark(
-                "no-gradient", evidence, sites, bool(cause) and not is_a_guess, moves_later
-            )
+            sites, is_a_fault = (*sites, *gradient.source.sites), bool(cause) and not is_a_guess
+            yield Remark("no-gradient", evidence, sites, is_a_fault, moves_later)

@@ -6,26 +6,51 @@ import numpy as np
 
 from jax_course.doctor.checks import Case, Remark, check, fact, finding
 from jax_course.doctor.running.numpy_rules import RULES
+from jax_course.doctor.running.tape import Value
 
-GROWING = "add sub mul neg integer_pow reduce_sum reduce_prod cumsum cumprod dot_general".split()
+# These give the right answer whenever it fits, even from inputs that have wrapped, as in `-b + a`.
+MODULAR = """add sub mul neg integer_pow reduce_sum reduce_prod cumsum cumprod dot_general
+    broadcast_in_dim reshape""".split()
+
+
+def _outside(exact: np.ndarray, value: Value) -> np.ndarray:
+    limits = np.iinfo(value.data.dtype)
+    return (exact < limits.min) | (exact > limits.max)
+
+
+def _wrapped(case: Case) -> Iterator[tuple[Value, np.ndarray, Remark]]:
+    """Each value that is wrong, with the right numbers, and a remark on where it began."""
+    right: dict[Value, np.ndarray] = {}
+    began: dict[Value, Remark] = {}
+    for step in case.tape.named(*MODULAR, "convert_element_type"):
+        output, sites = step.outputs[0], step.source.sites
+        whole = all(v.data.dtype.kind in "iu" and v.data.size for v in (*step.inputs, output))
+        if not (whole and sites):
+            continue
+        exact = step.inputs[0].data.astype(float)
+        if step.name in MODULAR:
+            floats = [right.get(value, value.data).astype(float) for value in step.inputs]
+            exact = np.asarray(RULES[step.name](*floats, **step.params))
+        if (outside := _outside(exact, output)).any():
+            dtype, number, kept = output.data.dtype, exact[outside][0], output.data[outside][0]
+            say = fact if dtype in (np.uint32, np.uint64) else finding  # as in a hash
+            evidence = f"{number:,.0f} does not fit in {dtype}, and becomes {kept:,}."
+            earlier = (began[value] for value in step.inputs if value in began)
+            right[output], began[output] = (
+                exact,
+                next(earlier, say("integer-wrap", evidence, sites)),
+            )
+            yield output, exact, began[output]
 
 
 @check("integer-wrap")
 def wrapping(case: Case) -> Iterator[Remark]:
-    judged = set()
-    for step in case.tape.named(*GROWING, "convert_element_type"):
-        output, sites = step.outputs[0], step.source.sites
-        whole = all(v.data.dtype.kind in "iu" and v.data.size for v in (*step.inputs, output))
-        if not (whole and sites) or step.source in judged:
-            continue
-        floats, limits = [v.data.astype(float) for v in step.inputs], np.iinfo(output.data.dtype)
-        exact = np.asarray(
-            RULES[step.name](*floats, **step.params) if step.name in GROWING else floats[0]
-        )
-        if (outside := (exact < limits.min) | (exact > limits.max)).any():
-            judged.add(step.source)
-            held = np.where(outside, np.where(exact < 0, limits.min, limits.max), output.data)
-            if case.tape.matters({output: held.astype(limits.dtype)}):
-                evidence = f"{exact[outside][0]:,.0f} does not fit in {limits.dtype}, and becomes"
-                say = fact if limits.dtype in (np.uint32, np.uint64) else finding  # as in a hash
-                yield say("integer-wrap", f"{evidence} {output.data[outside][0]:,}.", sites)
+    judged, outcomes = set(), set(case.tape.outcomes)
+    for value, exact, remark in _wrapped(case):
+        is_used = value in outcomes or any(step.name not in MODULAR for step in value.readers)
+        if is_used and value.source not in judged:
+            judged.add(value.source)
+            limits = np.iinfo(value.data.dtype)
+            nearest = np.where(exact < 0, limits.min, limits.max).astype(limits.dtype)
+            if case.tape.matters({value: np.where(_outside(exact, value), nearest, value.data)}):
+                yield remark

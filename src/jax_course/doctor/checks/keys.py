@@ -114,12 +114,11 @@ def key_reuse(case: Case) -> Iterator[Remark]:
         yield from _at_every_call(case, case.history, drawn)
 
 
-def _may_move_on(tape: Tape, history: History, use: Use) -> bool:
+def _may_move_on(case: Case, use: Use) -> bool:
     """Whether a changing argument makes the key or picks from its numbers, as in an epoch."""
-    pairs = zip(tape.arguments, history.since, strict=False)
-    changing = downstream([argument for argument, since in pairs if since > 1])
+    changing = downstream(argument for argument, since in case.since.items() if since > 1)
     table = downstream(use.step.outputs) - changing
-    picks = (s for s in tape.named("gather", "dynamic_slice") if s.inputs[0] in table)
+    picks = (s for s in case.tape.named("gather", "dynamic_slice") if s.inputs[0] in table)
     return use.key in changing or any(not changing.isdisjoint(s.inputs) for s in picks)
 
 
@@ -128,7 +127,7 @@ def _at_every_call(case: Case, history: History, drawn: dict[bytes, Use]) -> Ite
     if history.calls < ENOUGH_CALLS:
         return
     for use in {u.step.source.sites: u for key, u in drawn.items() if key in always}.values():
-        if _may_move_on(case.tape, history, use):
+        if _may_move_on(case, use):
             evidence = f"`{use.verb}` has one key for the first {history.calls} calls."
             evidence += " An argument that changes goes into that key, or picks from its numbers."
             yield fact("key-reuse", evidence, use.step.source.sites)

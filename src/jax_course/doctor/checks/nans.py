@@ -96,7 +96,7 @@ def operation_in_words(trail: Trail) -> str:
     if step is None:
         name = trail.values[-1].name
         if not (name or trail.values[-1].data.ndim):
-            return f"a function that this line calls has no answer, and gives {trail.number}"
+            return f"{trail.number} is written, by this line or by a function that has no answer"
         return f"{f'`{name}`' if name else 'a constant'} holds {trail.number}"
     if step.name not in ONE_TO_ONE:
         return f"{step.params.get('sampler', step.name)} gives {trail.number}"
@@ -118,20 +118,21 @@ def _mentions_nan(call: Call) -> bool:
     return spelled or any(isinstance(t.value, float) and np.isnan(t.value) for t in call.things)
 
 
-def _is_made_here(trail: Trail, call: Call) -> bool:
-    """As against one that the user wrote, or only passes along."""
+def _is_made_here(trail: Trail) -> bool:
+    """As against one that is only passed along, or an infinity that is written in the code."""
     start, is_nan = trail.values[-1], np.isnan(trail.number)
-    if start.maker is None and (start.name or start.data.ndim):  # data with holes in it
-        stays_put = all(s.name in ONE_TO_ONE | MOVES | {"gather", "scatter"} for s in trail.steps)
-        return is_nan and not stays_put
-    if start.maker is None:  # a library writes NaN to say that there is no answer
-        return is_nan and not _mentions_nan(call)
-    return start.maker.name != "gather"  # an index out of bounds has its own check
+    if start.maker:
+        return start.maker.name != "gather"  # an index out of bounds has its own check
+    is_data = start.name or start.data.ndim
+    stays_put = all(s.name in ONE_TO_ONE | MOVES | {"gather", "scatter"} for s in trail.steps)
+    return is_nan and not (is_data and stays_put)
 
 
-def _says_impossible(trail: Trail) -> bool:
-    """log(0) is the usual way to say so. But a loss should not come to that."""
+def _may_be_meant(trail: Trail, call: Call) -> bool:
+    """A NaN that the user may have written, or log(0) for what is impossible, but not as a loss."""
     start = trail.values[-1]
+    if not (start.maker or start.name or start.data.ndim):
+        return _mentions_nan(call)
     in_an_array = trail.values[0].data.ndim > 0 or "logsumexp" in start.source.library
     return start.made_by in ("log", "log1p") and np.isinf(trail.number) and in_an_array
 
@@ -146,27 +147,24 @@ def trails(value: Value) -> Iterator[Trail]:
 
 def faulty_trails(case: Case) -> list[Trail]:
     bad = [v for v in case.tape.results if is_float(v.data) and not np.isfinite(v.data).all()]
-    return [
-        t for value in bad[:4] + bad[4:][-4:] for t in trails(value) if _is_made_here(t, case.call)
-    ]
+    at_the_ends = bad if len(bad) <= 8 else bad[:4] + bad[-4:]
+    return [trail for value in at_the_ends for trail in trails(value) if _is_made_here(trail)]
 
 
-def describe(kind: str, trail: Trail, where: str) -> Remark:
+def describe(case: Case, kind: str, trail: Trail, where: str) -> Remark:
     # Data with a hole in it is blamed on the first step that does more than move it about.
     computing = [step for step in trail.steps if step.name not in MOVES | {"gather", "mark"}]
-    blamed = trail.values[-1].source if trail.values[-1].maker else None
-    blamed = blamed or next(
-        (step.source for step in reversed(computing or trail.steps)), SourceInfo()
-    )
+    first = trail.values[-1].maker or next(reversed(computing or trail.steps), None)
+    blamed = first.source if first else SourceInfo()
     evidence = f"{operation_in_words(trail)}, which reaches {where}."
     if (earlier := infinity_behind(trail)) and (maker := earlier.values[-1].maker):
         if kind == "nan-gradient":  # the derivative that is infinite is to blame
             blamed, evidence = maker.source, f"{operation_in_words(earlier)}, and then {evidence}"
         else:
-            place = f", at {maker.source.where}" * (maker.source.where != blamed.where)
+            place = "" if maker.source.where == blamed.where else f", at {maker.source.where}"
             evidence += f" The infinity starts where {operation_in_words(earlier)}{place}."
     lead = "In the derivative of this line, " if kind == "nan-gradient" else "Here "
-    return Remark(kind, lead + evidence, blamed.sites, not _says_impossible(trail))
+    return Remark(kind, lead + evidence, blamed.sites, not _may_be_meant(trail, case.call))
 
 
 def _kind(case: Case, trail: Trail) -> str:
@@ -179,8 +177,9 @@ def _kind(case: Case, trail: Trail) -> str:
 
 @check("nan")
 def not_finite(case: Case) -> Iterator[Remark]:
-    remarks = [describe(_kind(case, trail), trail, "the result") for trail in faulty_trails(case)]
+    remarks = [describe(case, _kind(case, t), t, "the result") for t in faulty_trails(case)]
     for remark in sorted(remarks, key=lambda each: (not each.is_a_finding, each.kind))[:1]:
         when = f" That is at call {case.history.calls:,}." if case.history else ""
         yield remark._replace(evidence=remark.evidence + when)
-        case.memory |= {"nan": remark} if remark.is_a_finding else {}
+        if remark.is_a_finding:
+            case.memory["nan"] = remark

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_course.doctor.checks import Case, Remark, check, fact, finding
 from jax_course.doctor.running.numpy_rules import ONE_TO_ONE
-from jax_course.doctor.running.tape import Step, Value, downstream, upstream
+from jax_course.doctor.running.tape import Step, Value, upstream
 
 # Two arrays of indices are broadcast together too, and then concatenated.
 COMBINING = "add sub mul div pow max min eq ne lt le gt ge and or select_n concatenate".split()
@@ -53,13 +53,6 @@ def _was_given_its_axis(value: Value) -> bool:
     )
 
 
-def _is_an_outer_product(step: Step) -> bool:
-    """Whether a product of all pairs goes on, as a matrix, into a matrix product."""
-    table = downstream(step.outputs, lambda s: s.name in ONE_TO_ONE | {"concatenate"})
-    forward = [s.name for value in table for s in value.readers if not s.source.backward]
-    return step.name == "mul" and "dot_general" in forward
-
-
 def _all_pairs(step: Step, operands: list[Operand]) -> Iterator[Remark]:
     shape = step.outputs[0].data.shape[: -1 if step.name == "concatenate" else None]
     for column, row in itertools.permutations(operands, 2):
@@ -72,12 +65,12 @@ def _all_pairs(step: Step, operands: list[Operand]) -> Iterator[Remark]:
                 if asked != [True, True] and not (asked[0] and inside):  # a library's own affair
                     a, b = [o.value.data.shape for o in operands if o in (column, row)][:2]
                     evidence = f"Shapes {a} and {b} give {shape}: each item meets all the others."
-                    say = fact if any(asked) or _is_an_outer_product(step) else finding
+                    say = fact if any(asked) else finding
                     yield say("broadcast", evidence, step.source.sites)
 
 
 def _wrong_way_round(step: Step, table: Operand, summary: Operand) -> Iterator[Remark]:
-    """A square array less, or over, something of each of its rows, with no keepdims."""
+    """A square array that is combined with something of each of its rows, with no keepdims."""
     x = table.value.data
     if x.ndim < 2 or x.shape[-2] != x.shape[-1] or summary.value.data.shape != x.shape[:-1]:
         return
@@ -88,7 +81,8 @@ def _wrong_way_round(step: Step, table: Operand, summary: Operand) -> Iterator[R
                 f"Shape {x.shape[:-1]} has a number for each row of {x.shape}, but is lined "
                 "up with the columns. It needs `keepdims=True`."
             )
-            say = fact if np.allclose(x, x.swapaxes(-1, -2)) else finding
+            summed = value.inputs[0].data  # if it is symmetric, rows and columns give the same
+            say = fact if np.allclose(summed, summed.swapaxes(-1, -2)) else finding
             yield say("broadcast", evidence, step.source.sites)
 
 
@@ -101,7 +95,9 @@ def broadcasts(case: Case) -> Iterator[Remark]:
             if len(set(shape)) < len(shape) and len(step.inputs) <= 3:
                 operands = [_as_written(value, step) for value in step.inputs]
                 said = list(_all_pairs(step, operands))
-                said += _wrong_way_round(step, *operands) if step.name in ("sub", "div") else []
+                if step.name in ("add", "sub", "mul", "div"):
+                    said += _wrong_way_round(step, *operands)
+                    said += _wrong_way_round(step, *reversed(operands))
             yield from said
             if any(remark.is_a_finding for remark in said):
                 return  # what follows from it has the wrong shape too

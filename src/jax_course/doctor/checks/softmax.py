@@ -19,6 +19,10 @@ def _passes(step: Step) -> bool:
     return step.name in PASSING
 
 
+def _scales(step: Step) -> bool:
+    return step.name in PASSING | {"mul", "div", "integer_pow"}
+
+
 def _taken_for_logits(probabilities: list[Value]) -> Iterator[Remark]:
     for step in (s for value in downstream(probabilities, _passes) for s in value.readers):
         for name in EXPECT_LOGITS.intersection(step.source.library):
@@ -26,30 +30,41 @@ def _taken_for_logits(probabilities: list[Value]) -> Iterator[Remark]:
             yield finding("softmax", evidence, step.source.sites)
 
 
+def _probabilities(values: set[Value], total: Step) -> list[Value]:
+    """Those that are like the terms of this sum, and add up to 1 along its axes."""
+    shape, axes = total.inputs[0].data.shape, tuple(total.params["axes"])
+    alike = {value: value.data.astype(float) for value in values if value.data.shape == shape}
+    return [v for v, x in alike.items() if x.min() >= 0 and np.allclose(x.sum(axes), 1, atol=0.02)]
+
+
+def _taken_twice(total: Step, logits: Value) -> Iterator[Remark]:
+    """Whether the logits are an earlier softmax's probabilities, perhaps less the largest."""
+    terms = upstream([logits], lambda step: step.name in ("add", "sub", "neg"))
+    for given in _probabilities(terms, total):
+        shift = (logits.data - given.data).astype(float)
+        first = next((v for v in upstream([given], _scales) if v.made_by == "exp"), None)
+        if first and np.ptp(shift, tuple(total.params["axes"])).max() < 0.01:
+            evidence = f"It takes a softmax of what the one at {first.source.where} gave."
+            yield finding("softmax", evidence, (*total.source.sites, *first.source.sites))
+
+
 @check("softmax")
 def softmax(case: Case) -> Iterator[Remark]:
     for total in {step.source: step for step in reversed(case.tape.named("reduce_sum"))}.values():
-        terms, axes, source = total.inputs[0], tuple(total.params["axes"]), total.source
-        powers = [v for v in upstream([terms], _passes) if v.made_by == "exp"]
+        shape, axes, source = total.inputs[0].data.shape, total.params["axes"], total.source
+        powers = [value for value in upstream(total.inputs, _passes) if value.made_by == "exp"]
+        if len(powers) != 1 or powers[0].data.shape != shape or source.backward:
+            continue
         uses = {step.name for value in downstream(total.outputs, _passes) for step in value.readers}
-        if len(powers) != 1 or powers[0].data.shape != terms.data.shape or source.backward:
+        classes = np.prod([shape[axis] for axis in axes])
+        if not uses & {"div", "integer_pow", "log"} or classes < 2:
             continue
-        scores, shape = powers[0].inputs[0], terms.data.shape
-        scores = scores.inputs[0] if scores.made_by == "sub" else scores  # less the largest
-        x, classes = scores.data.astype(float), terms.data.size // total.outputs[0].data.size
-        if not uses & {"div", "log"} or x.shape != shape or classes < 2:
-            continue
-        yield from _taken_for_logits([s.outputs[0] for s in powers[0].readers if s.name == "div"])
-        earlier = upstream([scores], lambda step: _passes(step) or step.name == "div")
-        if x.min() >= 0 and np.allclose(x.sum(axes), 1, atol=0.02):
-            for first in [value for value in earlier if value.made_by == "exp"][:1]:
-                evidence = f"It takes a softmax of what the one at {first.source.where} gave."
-                yield finding("softmax", evidence, (*source.sites, *first.source.sites))
+        yield from _taken_for_logits(_probabilities(downstream(total.outputs, _scales), total))
+        yield from _taken_twice(total, powers[0].inputs[0])
         mixes = 0 in axes and max(shape[1:], default=1) > 1
         if mixes and "vmap" not in source.transforms and "logsumexp" not in source.library:
             evidence = f"This softmax runs down axis 0 of shape {shape}, so it mixes the rows."
             yield fact("softmax", f"{evidence} If they are examples, use `axis=-1`.", source.sites)
-    sigmoids = [
-        s for s in case.tape.named("logistic") if EXPECT_LOGITS.isdisjoint(s.source.library)
-    ]
-    yield from _taken_for_logits([step.outputs[0] for step in sigmoids])
+    for step in case.tape.named("logistic"):
+        if EXPECT_LOGITS.isdisjoint(step.source.library):
+            yield from _taken_for_logits([step.outputs[0]])

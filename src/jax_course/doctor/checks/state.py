@@ -40,13 +40,13 @@ def unchanged(case: Case) -> Iterator[Remark]:
 @check("not-fed-back", needs_a_run=True)
 def not_fed_back(case: Case) -> Iterator[Remark]:
     history = case.history
-    if not history or len(history.since) != len(case.call.names):
+    if not history:
         return
     updated = [pair for pair in case.pairs if not identical(pair.old.data, pair.new.data)]
     earlier = history.memory.setdefault("updated", {pair.index for pair in updated})
     kept = {x for index, x in enumerate(case.tape.results) if index in history.fed_back}
     dropped = [p for p in updated if p.index in earlier and p.new not in kept]
-    dropped = [p for p in dropped if history.since[p.index] == 1 and history.calls >= ENOUGH_CALLS]
+    dropped = [p for p in dropped if case.since[p.old] == 1 and history.calls >= ENOUGH_CALLS]
     learned = downstream(leaf.gradient for each in case.taken for leaf in each.leaves)
     if any(pair.new in learned for pair in dropped):
         # A loop that times a step, or adapts a trained model to each task, looks much the same.

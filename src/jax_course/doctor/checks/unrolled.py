@@ -25,8 +25,7 @@ def _loops(jaxpr: Jaxpr, leaves: int, is_outermost: bool) -> Iterator[Remark]:
     for sites, counts in made.items():
         sums = [n for name, n in counts.items() if name not in MOVES | {"convert_element_type"}]
         iterations = min(sums or counts.values())  # one call makes several, so go by the rarest
-        over_the_leaves = iterations <= leaves <= 4 * iterations
-        if iterations >= SOME_ITERATIONS and not over_the_leaves:
+        if iterations >= SOME_ITERATIONS:
             # With no `for` or `while`, the loop is in `sum` or `reduce`, or is a recursion.
             others = sites if sums and leaves < SOME_ITERATIONS else ()
             for site in [*filter(CallSite.is_in_a_loop, sites), *others][:1]:
@@ -36,7 +35,10 @@ def _loops(jaxpr: Jaxpr, leaves: int, is_outermost: bool) -> Iterator[Remark]:
         sites, size = [site for site, _ in found], sum(count for _, count in found)
         if iterations < MANY_ITERATIONS and size < MANY_EQUATIONS:
             continue
-        if calls_jit and is_outermost:
+        if iterations <= leaves <= 4 * iterations:
+            evidence = f"A Python loop runs this line {iterations:,} times during tracing,"
+            yield fact("unrolled-loop", f"{evidence} perhaps over the {leaves:,} leaves.", sites)
+        elif calls_jit and is_outermost:
             evidence = f"A Python loop calls a jitted function {iterations:,} times."
             yield fact("unrolled-loop", f"{evidence} Keep it outside jit.", sites)
         else:

@@ -45,26 +45,16 @@ def key_contents(data: Any) -> list[bytes]:
     return [row.tobytes() for row in rows]
 
 
-def _key_impl(aval: Any) -> Any:
-    found = []
-    jax.eval_shape(
-        lambda key: found.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), aval.dtype)
-    )
-    return found[0]
-
-
 def compiled(
     function: Callable[..., Sequence[Any]], avals: Sequence[Any], **options: Any
 ) -> Operation:
     """Let JAX compile a function of arguments of these types."""
-    impls = [_key_impl(aval) if is_key(getattr(aval, "dtype", bool)) else None for aval in avals]
 
-    @partial(jax.jit, compiler_options=options)
-    def with_keys(*xs: Any) -> Sequence[Any]:
-        pairs = zip(xs, impls, strict=True)
-        return function(
-            *[jax.random.wrap_key_data(x, impl=impl) if impl else x for x, impl in pairs]
-        )
+    def typed(x: Any, aval: Any) -> Any:
+        holds_keys = is_key(getattr(aval, "dtype", bool))
+        return jax.random.wrap_key_data(x, dtype=aval.dtype) if holds_keys else x
+
+    with_keys = jax.jit(lambda *xs: function(*map(typed, xs, avals)), compiler_options=options)
 
     def plain(x: Any, aval: Any) -> Any:
         if not isinstance(x, np.ndarray):

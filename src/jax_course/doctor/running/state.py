@@ -19,18 +19,26 @@ class Pair(NamedTuple):
     new: Value
 
 
-def _earlier(value: Value) -> list[Value]:
-    """The values that this one brings up to date, as `total + x` and `0.9 * total` do `total`."""
+def _terms(value: Value) -> list[tuple[Value, int]]:
+    """What this value adds up, with signs. `0.9 * total + x` brings `total` up to date."""
     step, inputs = value.maker, list(value.inputs)
     if step is None or step.source.backward:
         return []
     if step.name == "iterations":  # of a loop: the same part of the carry
-        return inputs[step.params["fixed"] + step.outputs.index(value) :][:1]
-    if step.name in ("mul", "div") and any(v.data.ndim == 0 for v in inputs):
-        return [
-            v for v in inputs[: 1 if step.name == "div" else 2] if v.data.ndim == value.data.ndim
-        ]
-    return inputs[:1] if step.name == "sub" else inputs if step.name in KEEPING | ADDING else []
+        at = step.params["fixed"] + step.outputs.index(value)
+        return [(term, 1) for term in inputs[at : at + 1]]
+    if step.name in ("sub", "neg"):
+        return [*((term, 1) for term in inputs[:-1]), (inputs[-1], -1)]
+    if step.name in ("mul", "div"):
+        ways = [inputs, inputs[::-1]] if step.name == "mul" else [inputs]
+        return [(term, -1 if by.data.real < 0 else 1) for term, by in ways if by.data.ndim == 0]
+    return [(term, 1) for term in inputs] if step.name in KEEPING | ADDING else []
+
+
+def _added_into(value: Value) -> set[Value]:
+    """All that goes into a value with a plus sign, however the sum is written."""
+    signed = closure([(value, 1)], lambda x: ((term, x[1] * sign) for term, sign in _terms(x[0])))
+    return {term for term, sign in signed if sign > 0}
 
 
 def pairs(call: Call, trace: Trace, tape: Tape) -> list[Pair]:
@@ -47,7 +55,7 @@ def pairs(call: Call, trace: Trace, tape: Tape) -> list[Pair]:
     named = {keystr(p[1:]): v for p, v in arguments.items() if not hasattr(p[-1], "idx")}
     candidates = {}
     for path, new in zip(trace.returned, tape.results, strict=False):
-        olds = sorted(closure([new], _earlier) & index.keys(), key=index.__getitem__)
+        olds = sorted(_added_into(new) & index.keys(), key=index.__getitem__)
         same_name = [named[key] for key in map(keystr, (path, path[1:])) if key in named]
         olds = [v for v in same_name if v in olds] or olds or same_name * (new.made_by != "mark")
         candidates[new] = [old for old in olds if old.data.ndim == new.data.ndim]

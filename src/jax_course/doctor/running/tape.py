@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jax_course.doctor.running.jaxprs import Equation, SourceInfo
 from jax_course.doctor.running.operations import Operation
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
@@ -95,7 +97,7 @@ class Tape:
         )
 
 
-def closure(values: Iterable[Value], neighbours: Callable[[Value], Iterable[Value]]) -> set[Value]:
+def closure(values: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
     found = set(values)
     waiting = list(found)
     while waiting:

@@ -106,9 +106,11 @@ def _compiling(real: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 def _transforming(real: Any, *args: Any, **options: Any) -> Any:
     """To examine one of these we run its Python again, which a library may not expect."""
+    if not args:  # as in @nnx.vmap(in_axes=...)
+        return functools.partial(_watched(_transforming, real), **options)
     made, caller = real(*args, **options), sys._getframe(2)
     by_equinox = caller.f_globals.get("__name__", "").startswith("equinox")
-    if not (args and (_is_users(caller) or by_equinox and "grad" in real.__name__)):
+    if not (_is_users(caller) or by_equinox and "grad" in real.__name__):
         return made
     function = Function(made, "eager", args[0], _is_users(caller))
     return functools.wraps(made)(lambda *args, **kwargs: _call(function, args, kwargs))
@@ -174,7 +176,9 @@ def watching(
         replace(jax.lax, LOOPS, _looping)
         replace(jax.random, of_a_key, _noting(eager.note_key))
         replace(internals.ARRAY_CLASS, ["__getitem__"], _noting(eager.note_index))
-        in_flax = lambda nnx: replace(nnx, ["grad", "value_and_grad"], _transforming)
+        in_flax = lambda nnx: replace(
+            nnx, ["grad", "value_and_grad", "vmap", "scan"], _transforming
+        )
         stack.enter_context(after_importing("flax.nnx", in_flax))
         _watches[threading.get_ident()] = watch
         stack.callback(_watches.pop, threading.get_ident(), None)

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_course.doctor.names import names_in, values_of
 from jax_course.doctor.running.call import Call, copy_of
 from jax_course.doctor.running.captured import generator_of
 from jax_course.doctor.running.history import History
 from jax_course.doctor.running.snapshot import Snapshot
-from jax_course.doctor.source import CallSite, named_at
+from jax_course.doctor.source import CallSite, sites_of, users_frames
 
 AGAIN = {2, 12, *(10**power for power in range(2, 10))}  # the later calls that are examined
 MOST_SURPRISES = 6  # further calls that are, for a new NaN or a change in captured state
@@ -120,9 +121,13 @@ class Patient:
 
 def _names_at(frame: FrameType, call: Call) -> dict[str, str]:
     """The user's names for the leaves, where a library such as Flax has repacked the arguments."""
+    named = {}
+    for caller in users_frames(frame)[:1]:
+        node = next(iter(sites_of(caller)[0].nodes), None)
+        named = values_of(caller, *names_in(caller, node))
     by_id = {
         id(x): name + jax.tree_util.keystr(path).removesuffix(".value")
-        for name, tree in named_at(frame).items()
+        for name, tree in named.items()
         for path, x in jax.tree.leaves_with_path(tree)
     }
     leaves = zip(call.names, call.traced.values(), strict=True)
