@@ -311,6 +311,34 @@ def test_a_buffer_overflows_only_late_in_the_run():
     verdict("out-of-bounds", program)
 
 
+def test_a_call_that_compiles_anew_is_examined_and_the_rest_are_counted():
+    def program(mended):
+        error = jax.jit(lambda x, y: jnp.mean((x - y) ** 2))  # here
+        for call in range(6):
+            error(X[:, :1] if call == 3 and not mended else X[:, 0], X[:, 1])
+
+    verdict("broadcast", program)
+    assert watched(lambda: program(True)).not_examined == ("3 of the 6 calls, except for NaNs.",)
+
+
+def test_a_vjp_outside_jit_is_listed_as_not_examined():
+    report = watched(lambda: jax.vjp(jnp.linalg.norm, jax.jit(lambda x: 0 * x)(X)))
+    assert "The `vjp` at line" in report.not_examined[0]
+
+
+def test_a_shard_map_outside_jit():
+    def program(mended):
+        mesh, rows = jax.sharding.Mesh(jax.devices()[:1], "d"), jax.P("d")
+
+        @jax.shard_map(mesh=mesh, in_specs=rows, out_specs=rows)
+        def roots(x):
+            return jnp.sqrt(x + 9 * mended)  # here
+
+        roots(X)
+
+    verdict("nan", program)
+
+
 def test_an_index_outside_jit():
     def program(mended):
         for row in range(8 if mended else 9):

@@ -1,23 +1,18 @@
-"""The report of `diagnose`, its limits, and what it leaves as it was."""
+"""The report of `diagnose`, its limits, and the traces that it leaves as they were."""
 
 import runpy
 import subprocess
 import sys
 import textwrap
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from doctor.findings import assert_fact, assert_found, assert_nothing_found, wait_until
+from doctor.findings import assert_fact, assert_found, assert_nothing_found, watched
 from jax import lax
 
 from jax_course.doctor import checks, diagnose, entries
 from jax_course.doctor.running import interpreter, loops
-from jax_course.doctor.running.snapshot import is_alone
 
 
 def test_a_finding_has_the_line_the_evidence_the_fix_and_the_link():
@@ -78,35 +73,6 @@ def test_a_function_that_fails_raises_its_own_error():
         diagnose(lambda x: x + 1 / 0, jnp.ones(2))
     with pytest.raises(TypeError, match="takes a function"):
         diagnose(jnp.ones(2))
-
-
-def test_arguments_and_surroundings_are_left_as_they_were():
-    history, outside = [], jax.new_ref(jnp.zeros(2))
-
-    @partial(jax.jit, donate_argnums=0)
-    def double(x):
-        return 2 * x
-
-    def f(state, rng):
-        state["x"] = double(state["x"]) + rng.normal()
-        outside[...] += 1
-        history.append(state["x"])
-        return state
-
-    state, rng = {"x": jnp.ones(2)}, np.random.default_rng(0)
-    settings = dict(jax.config.values)
-    diagnose(f, state, rng)
-    assert state["x"].tolist() == [1, 1] and outside[...].tolist() == [0, 0] and history == []
-    assert rng.normal() == np.random.default_rng(0).normal()
-    assert jax.config.values == settings
-
-
-@pytest.mark.full
-def test_a_model_is_left_as_it_was(nnx):
-    model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
-    report = diagnose(lambda model, x: model(x), model, jnp.arange(6.0).reshape(3, 2))
-    assert model.mean[...].tolist() == [0, 0]
-    assert report.facts == ("Came back unchanged: `model.bias`, `model.scale`.",)
 
 
 def test_a_function_not_yet_called_is_not_left_with_a_trace():
@@ -228,95 +194,25 @@ def test_an_installed_function_and_its_package_are_the_users_code(tmp_path):
     assert_found("key-reuse", diagnose(mine, jax.random.key(0)))
 
 
-class Colleague(threading.Thread):
-    """Another thread, which does a piece of work each time that it is asked."""
-
-    def __init__(self, work):
-        super().__init__(daemon=True)
-        self.work, self.turn, self.done = work, threading.Semaphore(0), threading.Semaphore(0)
-        self.start()
-
-    def run(self):
-        while self.turn.acquire() and self.work:
-            self.work()
-            self.done.release()
-
-    def ask(self):
-        self.turn.release()
-        self.done.acquire()
-
-    def stop(self):
-        self.work = None
-        self.turn.release()
-        self.join()
-
-
-@pytest.mark.parametrize("leaks", [False, True])
-def test_what_another_thread_writes_and_prints_meanwhile_is_not_lost(leaks, capsys):
-    log = []
-    colleague = Colleague(lambda: (log.append("theirs"), print("theirs")))
-
-    def f(x):
-        colleague.ask()
-        print("ours")
-        log.extend([x] if leaks else [])
-        return 2 * x
-
-    try:
-        report = diagnose(f, jnp.ones(2))
-    finally:
-        colleague.stop()
-    assert len(log) >= 2 and log == capsys.readouterr().out.split() == ["theirs"] * len(log)
-    assert [finding.kind for finding in report] == ["impure"] * leaks
-    assert any("`log`" in gap and "not undone" in gap for gap in report.not_examined)
-
-
-def test_beside_another_thread_only_tracers_are_taken_out_of_a_dict():
-    seen = {"last": 0}
-    colleague = Colleague(lambda: seen.update(theirs=1))
-
-    def f(x):
-        colleague.ask()
-        seen.update(last=x, ours=x)
-        return 2 * x
-
-    try:
-        diagnose(f, jnp.ones(2))
-    finally:
-        colleague.stop()
-    assert seen == {"last": 0, "theirs": 1}
-
-
-def test_a_pool_with_no_work_hides_nothing():
-    rng = np.random.default_rng(0)
-
-    def f(x):
-        return x + rng.normal()  # here
-
-    with ThreadPoolExecutor(2) as pool:
-        pool.submit(int).result()
-        wait_until(is_alone)
-        assert_found("impure", diagnose(f, jnp.ones(2)))
-    assert rng.normal() == np.random.default_rng(0).normal()
-
-
-def test_what_a_pool_with_work_writes_meanwhile_is_not_lost():
-    log, started = [], threading.Event()
-
-    def f(x):
-        started.set()
-        task.result()
-        return x * len(log)
-
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        task = pool.submit(lambda: started.wait() and log.append("theirs"))
-        report = diagnose(f, jnp.ones(2))
-    assert log == ["theirs"] and not report
-
-
 def test_in_a_notebook_the_users_line_stays_text_and_the_links_are_links():
     report = diagnose(lambda x: x[jnp.array(5)], jnp.arange(3))  # <b>$x$</b> [a](b)
     text, links = report._repr_markdown_().split("</pre>")
     assert "<b>" not in text and "$" not in text and "[a]" not in text
     assert f"[out-of-bounds]({report[0].link})" in links
+
+
+def test_a_jax_that_is_too_old_gets_no_verdict(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 7, 2))
+    calls = []
+    for report in (diagnose(jnp.sin, 1.0), watched(lambda: calls.append(jax.jit(jnp.sin)(0.0)))):
+        assert_no_verdict(report, "no values were examined")
+        assert "needs JAX 0.10.2" in report.not_examined[0]
+    assert calls == [0]
+
+
+@pytest.mark.full
+def test_the_users_code_inside_a_solver_is_listed_as_not_examined():
+    by_cg = lambda d: jax.scipy.sparse.linalg.cg(lambda x: d * x, d)[0]
+    assert "inside of the `custom_linear_solve`" in str(diagnose(by_cg, jnp.ones(2)))
+    direct = lambda d: jnp.linalg.solve(jnp.diag(d), d).at[d.argmax()].add(1)
+    assert "inside of" not in str(diagnose(direct, jnp.ones(2)))

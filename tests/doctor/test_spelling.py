@@ -57,6 +57,49 @@ def test_only_a_wrap_that_lasts_counts(less):
 
 
 @pytest.mark.parametrize(
+    "total",
+    [
+        lambda x: (x**2).sum(),
+        lambda x: jnp.square(x).sum(),
+        lambda x: x @ x,
+        lambda x: jax.ops.segment_sum(x * 5, jnp.zeros(2, int), 1),
+        lambda x: jnp.abs(-x[1] * 6 - 8),
+    ],
+)
+def test_an_integer_that_grows_too_large(total):
+    assert_found("integer-wrap", diagnose(total, np.int8([20, 20])), marked=False)
+    assert not diagnose(total, np.int8([2, 2]))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda w, g: w + 0.01 * (g - 0.01 * w),
+        lambda w, g: w * (1 - 1e-4) + 0.01 * g,
+        lambda w, g: (w.astype("bfloat16") + 0.01 * g.astype("bfloat16")).astype(w.dtype),
+    ],
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_step_uphill(step, sign):
+    report = diagnose(lambda w: step(w, sign * jax.grad(misfit)(w)), jnp.ones(4))
+    assert [fact.kind for fact in report.facts] == (["uphill"] if sign > 0 else [])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_an_update_that_16_bits_cannot_hold_in_whatever_dtype_it_is_added(dtype):
+    def step(stored):
+        w = stored.astype(dtype)
+        return (w - 1e-5 * jax.grad(misfit)(w)).astype(stored.dtype)  # here
+
+    def program():
+        jitted, w = jax.jit(step), jnp.ones(4, "bfloat16")
+        for _ in range(12):
+            w = jitted(w)
+
+    assert_found("stalled", watched(program))
+
+
+@pytest.mark.parametrize(
     "average",
     [
         lambda mean, g: 0.9 * mean + 0.1 * g,

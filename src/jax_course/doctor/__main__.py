@@ -105,7 +105,9 @@ def main() -> int:
     print(f"\n{report}", file=stderr)
     if options.json:
         Path(options.json).write_text(_as_json(report) + "\n", encoding="utf-8")
-    return 2 if "the script failed" in report.failures else 1 if len(report) else 2 * bool(report)
+    if "the script failed" in report.failures or (report.failures and not report.findings):
+        return 2
+    return 1 if report.findings else 0
 
 
 if __name__ == "__main__":

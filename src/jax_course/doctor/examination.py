@@ -1,5 +1,6 @@
 """The order of work in `diagnose`: trace twice, run once, and put every check to the result."""
 
+import sys
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,10 +15,20 @@ from jax_course.doctor.report import Gap, Notes, Report, first_line, listing
 from jax_course.doctor.running.call import Call
 from jax_course.doctor.running.captured import code_of
 from jax_course.doctor.running.quiet import quietly
-from jax_course.doctor.source import definition
+from jax_course.doctor.source import definition, sites_of
 from jax_course.doctor.user_code import claiming
 
 NO_VALUES = "no values were examined"
+OLDEST_JAX = (0, 10, 2)
+
+
+def works_with_this_jax(notes: Notes) -> bool:
+    """If the doctor does not, that is noted as a failure."""
+    if is_too_old := jax.__version_info__ < OLDEST_JAX:
+        oldest = ".".join(map(str, OLDEST_JAX))
+        why = f"the doctor needs JAX {oldest} or later, and this is {jax.__version__}"
+        notes.fail(NO_VALUES, f"Anything, since {why}.")
+    return not is_too_old
 
 
 def examine(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Report:
@@ -28,7 +39,10 @@ def examine(f: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Repor
         )
     notes, code = Notes(), code_of(f)
     with claiming(code.co_filename if code else ""):
-        call, outer = Call(f, args, kwargs, numbers=(float,)), definition(code)
+        call = Call(f, args, kwargs, numbers=(float,))
+        if not works_with_this_jax(notes):
+            return notes.report(call.name)
+        outer = (*definition(code), *sites_of(sys._getframe()))
         with call.undoing_changes():
             try:
                 case = _trace_twice(call)
@@ -95,5 +109,5 @@ def put_checks(case: Case, notes: Notes, outer: Any = ()) -> str | None:
 def note_what_was_left(call: Call, notes: Notes) -> None:
     if call.not_undone:
         names = listing(sorted(call.not_undone))
-        gap = f"Changes to {names}, which another thread may have made. They were not undone."
-        notes.add([Gap(gap)])
+        gap = f"Changes to {names}, which another thread or a signal handler may have made."
+        notes.add([Gap(f"{gap} They were not undone.")])

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import jax
-from jax._src import api, array, core, monitoring
+from jax._src import api, array, core
 from jax._src.interpreters import partial_eval
 
 # The primitives that only call the jaxpr that they hold.
@@ -70,8 +70,8 @@ def listening_to_compilation(listen: Callable[[int, bool], None]) -> Generator[N
     try:
         yield
     finally:
-        monitoring._scalar_listeners.remove(start)  # JAX 0.7.2 has no public way to do this
-        monitoring._event_duration_secs_listeners.remove(end)
+        jax.monitoring.unregister_scalar_listener(start)
+        jax.monitoring.unregister_event_duration_listener(end)
 
 
 @contextmanager
@@ -103,8 +103,6 @@ def intercepting_vjp(new: Callable[..., Any]) -> Any:
 @contextmanager
 def keeping_no_new_trace() -> Generator[None]:
     """Meanwhile, JAX uses the traces that it has, and stores no new one under a user's function."""
-    if not hasattr(partial_eval, "trace_to_jaxpr"):
-        raise RuntimeError(f"the doctor does not work with JAX {jax.__version__}")
 
     def trace(cached: Callable[..., Any], f: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from jax_course.doctor import entries
@@ -18,6 +19,10 @@ class Remark(NamedTuple):
     is_a_finding: bool
     unless: Callable[[], bool] | None = None  # whether what was seen later has withdrawn it
 
+    @property
+    def is_ignored(self) -> bool:
+        return any(site.ignores(self.kind) for site in self.sites)
+
 
 def finding(kind: str, evidence: str, sites: Sequence[CallSite] = ()) -> Remark:
     """Something that is nearly always a fault."""
@@ -27,6 +32,11 @@ def finding(kind: str, evidence: str, sites: Sequence[CallSite] = ()) -> Remark:
 def fact(kind: str, evidence: str, sites: Sequence[CallSite] = ()) -> Remark:
     """Something that is true, and may well be meant."""
     return Remark(kind, evidence, sites, False)
+
+
+def first(remarks: Iterable[Remark]) -> list[Remark]:
+    """The first that no comment silences, for where the rest most likely follow from it."""
+    return list(islice((remark for remark in remarks if not remark.is_ignored), 1))
 
 
 class Enough(BaseException):
@@ -51,7 +61,8 @@ class Finding:
     heading: str = field(repr=False)
 
     def __str__(self) -> str:
-        rows = [self.heading, *[f"      {self.line}"] * bool(self.line), f"  {self.evidence}"]
+        line = [f"      {self.line}"] if self.line else []
+        rows = [self.heading, *line, f"  {self.evidence}"]
         return "\n".join(map(printable, [*rows, f"  Fix: {self.fix}", f"  See: {self.link}"]))
 
 
@@ -88,10 +99,9 @@ class Report(Sequence[Finding]):
     @property
     def headline(self) -> str:
         count = {0: "No findings", 1: "1 finding"}.get(len(self), f"{len(self)} findings")
-        failures = ", and ".join(self.failures)
-        if failures and not self.findings:
-            return printable(f"No verdict on {self.subject}: {failures}.")
-        return printable(f"{count} in {self.subject}{f', and {failures}' * bool(failures)}.")
+        if self.failures and not self.findings:
+            return printable(f"No verdict on {self.subject}: {', and '.join(self.failures)}.")
+        return printable(", and ".join([f"{count} in {self.subject}", *self.failures]) + ".")
 
     def __repr__(self) -> str:
         parts = [self.headline, *map(str, self.findings)]
@@ -105,7 +115,7 @@ class Report(Sequence[Finding]):
         """The same text, which stays text, and under it the links in a form that can be clicked."""
         links = {each.kind: each.link for each in (*self.findings, *self.facts) if each.link}
         listed = ", ".join(f"[{kind}]({link})" for kind, link in links.items())
-        return verbatim(str(self)) + f"\n\nIn Troubleshooting: {listed}." * bool(links)
+        return verbatim(str(self)) + (f"\n\nIn Troubleshooting: {listed}." if links else "")
 
 
 @dataclass
@@ -122,7 +132,7 @@ class Notes:
         for each in said:
             if isinstance(each, Gap):
                 self.gaps[str(each)] = None
-            elif not any(site.ignores(each.kind) for site in (*each.sites, *outer)):
+            elif not each._replace(sites=(*each.sites, *outer)).is_ignored:
                 place = (each.sites[0].filename, each.sites[0].lineno) if each.sites else each[1]
                 self.remarks.setdefault((each.kind, each.is_a_finding, place), each)
 

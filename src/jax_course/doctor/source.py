@@ -81,10 +81,12 @@ class CallSite(NamedTuple):
         return not nodes or self.nodes[0] in returned
 
     def ignores(self, kind: str) -> bool:
-        """Whether a comment on this statement says to pass over remarks of this kind."""
+        """Whether a comment on this statement, or at the head of its loop or function, says so."""
         simple = [n for n in self.nodes if isinstance(n, ast.stmt) and not hasattr(n, "body")]
         span = CallSite.of(self.filename, simple[0]) if simple else self
-        for number in range(span.lineno, span.end[0] + 1):
+        blocks = [n for n in self.nodes if isinstance(n, ast.For | ast.While | ast.FunctionDef)]
+        heads = [n.lineno for block in blocks for n in _with_decorators(block)]
+        for number in [*range(span.lineno, span.end[0] + 1), *heads]:
             if comment := IGNORE.search(linecache.getline(self.filename, number)):
                 if comment[1] is None or kind in re.findall(r"[\w-]+", comment[1]):
                     return True
@@ -126,6 +128,10 @@ def nodes_of(code: CodeType) -> Iterator[tuple[CallSite, Located]]:
         yield from ((CallSite.of(code.co_filename, node), node) for node in located.get(line, ()))
 
 
+def _with_decorators(node: Located) -> list[Located]:
+    return [*getattr(node, "decorator_list", ()), node]
+
+
 def _tree(filename: str) -> ast.Module:
     return _parse("".join(linecache.getlines(filename)))
 
@@ -152,7 +158,7 @@ def _path_to(site: CallSite, tree: ast.Module) -> list[ast.AST]:
     def inward(node: ast.AST) -> list[ast.AST]:
         if isinstance(node, Located):
             span = CallSite.of(site.filename, node)
-            first = CallSite.of(site.filename, [*getattr(node, "decorator_list", ()), node][0])
+            first = CallSite.of(site.filename, _with_decorators(node)[0])
             if not first.start <= site.start <= site.end <= span.end:
                 return []
         inside = next(filter(None, map(inward, ast.iter_child_nodes(node))), [])

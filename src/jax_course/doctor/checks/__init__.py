@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from jax_course.doctor.case import Case
-from jax_course.doctor.report import Gap, Remark, fact, finding, listing
+from jax_course.doctor.report import Gap, Remark, fact, finding, first, listing
 
-__all__ = ["Case", "Gap", "Remark", "check", "every_check", "fact", "finding", "listing"]
+__all__ = ["Case", "Gap", "Remark", "check", "every_check", "fact", "finding", "first", "listing"]
 
 Look = Callable[[Case], Iterable[Remark | Gap]]
 

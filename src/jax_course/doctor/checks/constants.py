@@ -33,6 +33,6 @@ def large_constants(case: Case) -> Iterator[Remark]:
         names = listing([t.name for t in arrays if t.value.shape == data.shape and t.sites], 3)
         evidence = (
             f"{total / 1e6:,.0f} MB of arrays are not arguments, so jit makes them part of the "
-            f"program. The largest has the shape {data.shape}{f' ({names})' * bool(names)}."
+            f"program. The largest has the shape {data.shape}{f' ({names})' if names else ''}."
         )
         yield finding("large-constant", evidence, source.sites)

@@ -9,7 +9,7 @@ import numpy as np
 from jax_course.doctor.checks import Case, Remark, check, fact, finding, listing
 from jax_course.doctor.running.gradients import Gradient, Leaf
 from jax_course.doctor.running.history import ENOUGH_CALLS
-from jax_course.doctor.running.tape import Step, Value, downstream, identical, upstream
+from jax_course.doctor.running.tape import Step, Value, closure, downstream, identical, upstream
 
 STILL_CALLS = 8  # and a fifth of the run, since accumulating gradients holds parameters still too
 
@@ -22,19 +22,33 @@ class Move(NamedTuple):
 
     @property
     def is_lost(self) -> bool:
-        return np.array_equal(abs(self.step.outputs[0].data), abs(self.leaf.given.data))
+        old = self.leaf.given.data
+        return np.array_equal((old.ravel() + self.change).astype(old.dtype), old.ravel())
+
+
+def _other(step: Step, value: Value) -> Value:
+    return step.inputs[1] if step.inputs[0] is value else step.inputs[0]
+
+
+def _nearly_the_same(value: Value) -> Iterator[Value]:
+    """A parameter in another dtype, or after weight decay."""
+    for step in value.readers:
+        factor = _other(step, value).data if step.name == "mul" else None
+        shrinks = factor is not None and factor.ndim == 0 and 0.9 <= factor.real <= 1
+        if shrinks or step.name == "convert_element_type":
+            yield step.outputs[0]
 
 
 def _moves(gradient: Gradient) -> Iterator[Move]:
-    """Each addition, to a parameter, of something that was made from its gradient."""
+    """For each parameter, the addition to it of something that was made from its gradient."""
     for leaf in gradient.leaves:
-        for step in [s for s in leaf.given.readers if s.name in ("add", "sub")]:
-            change = step.inputs[step.inputs[0] is leaf.given]
-            is_real = leaf.gradient.data.dtype.kind != "c"
-            if is_real and change.data.shape == leaf.gradient.data.shape:
+        alike, slope = closure([leaf.given], _nearly_the_same), leaf.gradient.data
+        sums = [(s, _other(s, v)) for v in alike for s in v.readers if s.name in ("add", "sub")]
+        for step, change in sums:
+            if slope.dtype.kind != "c" and change.data.shape == slope.shape:
                 if leaf.gradient in upstream([change], lambda s: s.name != "mark"):
-                    slope, by = (x.data.astype(float).ravel() for x in (leaf.gradient, change))
-                    yield Move(leaf, step, slope, -by if step.name == "sub" else by)
+                    by = change.data.astype(float).ravel() * (-1 if step.name == "sub" else 1)
+                    yield Move(leaf, step, slope.astype(float).ravel(), by)
                     break
 
 

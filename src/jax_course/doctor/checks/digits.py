@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_course.doctor.checks import Case, Gap, Remark, check, finding
+from jax_course.doctor.checks import Case, Gap, Remark, check, finding, first
 from jax_course.doctor.running.operations import with_64_bits
-from jax_course.doctor.running.tape import Step, Tape, Value, downstream, identical
+from jax_course.doctor.running.tape import Step, Tape, Value, downstream, identical, upstream
 from jax_course.doctor.source import CallSite
 
 SAMPLE = 100_000  # about how many numbers of a large array decide whether it is at risk
@@ -35,6 +35,10 @@ class Data(NamedTuple):
         fits = np.array_equal(self.given, self.value.data)  # and a hash relies on wrapping round
         return self.value.data if fits else self.given
 
+    @property
+    def is_rounded(self) -> bool:
+        return not identical(self.given.astype(float), self.value.data.astype(float))
+
     def in_words(self) -> str:
         at = np.nan_to_num(np.abs(self.given - self.value.data), nan=0).argmax()
         given, kept = self.given.flat[at].item(), self.value.data.flat[at].item()
@@ -50,11 +54,8 @@ def _data(case: Case) -> Iterator[Data]:
     """The arguments, and the NumPy arrays that the function reads from outside."""
 
     def has_32_bits(value: Value) -> bool:
-        return (
-            isinstance(value.data, np.ndarray)
-            and value.data.size > 0
-            and value.data.dtype in (np.float32, np.int32)
-        )
+        x = value.data
+        return isinstance(x, np.ndarray) and x.size > 0 and x.dtype in (np.float32, np.int32)
 
     for value, given in zip(case.tape.arguments, case.call.traced.values(), strict=True):
         if has_32_bits(value):
@@ -62,11 +63,8 @@ def _data(case: Case) -> Iterator[Data]:
     constants = [value for value in case.tape.constants if has_32_bits(value) and value.data.ndim]
     for name, given, sites in case.call.things:
         if sites and isinstance(given, np.ndarray) and given.dtype in (np.float64, np.int64):
-            for value in constants:
-                if (
-                    value.data.shape == given.shape
-                    and (given.astype(value.data.dtype) == value.data).all()
-                ):
+            for value in (value for value in constants if value.data.shape == given.shape):
+                if np.array_equal(given.astype(value.data.dtype), value.data):
                     yield Data(name, value, given)
 
 
@@ -105,18 +103,29 @@ def _worst(got: Any, exact: Any) -> tuple[Any, ...] | None:
     # If different numbers have become the same, then it is their differences that were lost.
     merged = np.ptp(exact) > 1e-12 * size and np.unique(got).size < np.unique(exact).size
     scale = np.ptp(exact) if merged else size
-    return (
-        np.unravel_index(error.argmax(), error.shape) if error.max() > TOLERANCE * scale else None
-    )
+    is_far = error.max() > TOLERANCE * scale
+    return np.unravel_index(error.argmax(), error.shape) if is_far else None
 
 
-def _first_to_show_it(tape: Tape, data: Data, exact: dict[Value, Any]) -> tuple[CallSite, ...]:
-    after = downstream([data.value])
+def _first_to_show_it(
+    tape: Tape, data: Data, result: Value, exact: dict[Value, Any]
+) -> tuple[CallSite, ...]:
+    between = downstream([data.value]) & upstream([result])
     for step in tape.named("add", "sub", "mul", "div", "rem", "sin", "cos", "eq", "lt", "gt"):
         value = step.outputs[0]
-        if value in after and value in exact and _worst(value.data, exact[value]) is not None:
+        if value in between and value in exact and _worst(value.data, exact[value]) is not None:
             return step.source.sites
     return next((step.source.sites for step in data.value.readers), ())
+
+
+def _changed_results(tape: Tape, risky: list[Data], exact: dict[Value, Any]) -> Iterator[Remark]:
+    for result in tape.results:
+        if result in exact and (at := _worst(result.data, exact[result])) is not None:
+            got, wanted = result.data[at], exact[result][at]
+            evidence = f"The result has {got!s} where 64 bits give {wanted:.8g}."
+            for data in [data for data in risky if result in downstream([data.value])][:1]:
+                sites = _first_to_show_it(tape, data, result, exact)
+                yield finding("lost-digits", f"{data.in_words()} {evidence}", sites)
 
 
 @check("lost-digits")
@@ -129,23 +138,13 @@ def lost_digits(case: Case) -> Iterator[Remark | Gap]:
     risky += [a for a, b in itertools.combinations(doubles, 2) if _nearly_equal(a, b)]
     if any(step.source.backward for step in tape.steps):
         # An optimiser blows up the rounding in a gradient of zero, so ask for a loss on the way in.
-        risky = [
-            data
-            for data in risky
-            if not identical(data.given.astype(float), data.value.data.astype(float))
-        ]
+        risky = [data for data in risky if data.is_rounded]
     if not risky:
         return
     exact = tape.replay({data.value: data.exact for data in every}, _with_64_bits)
-    for result in tape.results:
-        if result in exact and (at := _worst(result.data, exact[result])) is not None:
-            for data in risky:
-                if result in downstream([data.value]):
-                    got, wanted = result.data[at], exact[result][at]
-                    evidence = f"The result has {got!s} where 64 bits give {wanted:.8g}."
-                    sites = _first_to_show_it(tape, data, exact)
-                    yield finding("lost-digits", f"{data.in_words()} {evidence}", sites)
-                    return
+    if found := first(_changed_results(tape, risky, exact)):
+        yield from found
+        return
     for data in risky:  # with no finding, since the digits may have gone before the call
         if data.given.dtype == np.float32 and (largest := np.abs(data.sample).max()) > 2**24:
             yield Gap(

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from jax_course.doctor.checks import Case, Remark, check, listing, nans
+from jax_course.doctor.checks import Case, Remark, check, first, listing, nans
 from jax_course.doctor.running.gradients import Gradient, Leaf
 from jax_course.doctor.running.operations import is_float
 from jax_course.doctor.running.tape import Step, downstream, upstream
@@ -19,8 +19,7 @@ WORDS = dict.fromkeys(["lt", "le", "gt", "ge", "eq", "ne"], "a comparison") | {
 }
 
 
-@check("nan-gradient")
-def not_finite(case: Case) -> Iterator[Remark]:
+def _not_finite(case: Case) -> Iterator[Remark]:
     """One that reaches a result is found by `nan`. Here it was removed, or is only supposed."""
     reported = any(nans.faulty_trails(case))
     for gradient in case.gradients:
@@ -31,7 +30,11 @@ def not_finite(case: Case) -> Iterator[Remark]:
                     where = f"the gradient of `{leaf.name}`"
                     remark = nans.describe(case, "nan-gradient", trail, where)
                     yield remark._replace(is_a_finding=is_supposed)
-                    return
+
+
+@check("nan-gradient")
+def not_finite(case: Case) -> list[Remark]:
+    return first(_not_finite(case))
 
 
 def _is_smooth(step: Step) -> bool:

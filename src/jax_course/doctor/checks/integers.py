@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 import numpy as np
+from jax import lax
 
 from jax_course.doctor.checks import Case, Remark, check, fact, finding
 from jax_course.doctor.running.numpy_rules import RULES
-from jax_course.doctor.running.tape import Value
+from jax_course.doctor.running.tape import Step, Value
 
 # These give the right answer whenever it fits, even from inputs that have wrapped, as in `-b + a`.
-MODULAR = """add sub mul neg integer_pow reduce_sum reduce_prod cumsum cumprod dot_general
+MODULAR = """add sub mul neg square integer_pow reduce_sum reduce_prod cumsum cumprod dot_general
     broadcast_in_dim reshape""".split()
 
 
@@ -18,19 +19,28 @@ def _outside(exact: np.ndarray, value: Value) -> np.ndarray:
     return (exact < limits.min) | (exact > limits.max)
 
 
+def _exact(step: Step, right: dict[Value, np.ndarray]) -> np.ndarray:
+    """A step's result in floats, given the right numbers for the inputs that have wrapped."""
+    if step.name in MODULAR:
+        floats = [right.get(value, value.data).astype(float) for value in step.inputs]
+        return np.asarray(RULES[step.name](*floats, **step.params))
+    x, *rest = (value.data for value in step.inputs)
+    if step.name == "scatter-add":
+        (indices, updates), numbers = rest, step.params["dimension_numbers"]
+        x = lax.scatter_add(x.astype("f"), indices, updates.astype("f"), numbers)
+    return np.abs(np.asarray(x, float)) if step.name == "abs" else np.asarray(x, float)
+
+
 def _wrapped(case: Case) -> Iterator[tuple[Value, np.ndarray, Remark]]:
     """Each value that is wrong, with the right numbers, and a remark on where it began."""
     right: dict[Value, np.ndarray] = {}
     began: dict[Value, Remark] = {}
-    for step in case.tape.named(*MODULAR, "convert_element_type"):
+    for step in case.tape.named(*MODULAR, "abs", "scatter-add", "convert_element_type"):
         output, sites = step.outputs[0], step.source.sites
         whole = all(v.data.dtype.kind in "iu" and v.data.size for v in (*step.inputs, output))
         if not (whole and sites):
             continue
-        exact = step.inputs[0].data.astype(float)
-        if step.name in MODULAR:
-            floats = [right.get(value, value.data).astype(float) for value in step.inputs]
-            exact = np.asarray(RULES[step.name](*floats, **step.params))
+        exact = _exact(step, right)
         if (outside := _outside(exact, output)).any():
             dtype, number, kept = output.data.dtype, exact[outside][0], output.data[outside][0]
             say = fact if dtype in (np.uint32, np.uint64) else finding  # as in a hash

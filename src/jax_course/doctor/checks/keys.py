@@ -36,18 +36,21 @@ class Use(NamedTuple):
         return key.maker if key.made_by in DERIVES else None
 
 
-def _last_clones(tape: Tape) -> dict[Value, Step]:
-    """For each key that comes from a clone, the latest such clone."""
-    clones: dict[Value, Step] = {}
-    for step in tape.steps if tape.named("random_clone") else ():
+def _last_clones(case: Case) -> dict[Value, Value]:
+    """For each key that comes from a clone, the latest such clone. A run sees those outside jit."""
+    tape, cloned = case.tape, case.memory.get("cloned", {})
+    given = [*tape.arguments, *tape.constants] if cloned else []
+    clones = {key: key for key in given if cloned.keys() & key_contents(key.data)}
+    for step in tape.steps if clones or tape.named("random_clone") else ():
         inherited = next((clones[value] for value in step.inputs if value in clones), None)
-        if clone := step if step.name == "random_clone" else inherited:
+        if clone := step.outputs[0] if step.name == "random_clone" else inherited:
             clones |= dict.fromkeys(step.outputs if step.name not in DRAWS else (), clone)
     return clones
 
 
-def _uses(tape: Tape) -> dict[tuple[bytes, Step | None], list[Use]]:
-    uses, needed, clones = defaultdict(list), upstream(tape.outcomes), _last_clones(tape)
+def _uses(case: Case) -> dict[tuple[bytes, Value | None], list[Use]]:
+    tape, clones = case.tape, _last_clones(case)
+    uses, needed = defaultdict(list), upstream(tape.outcomes)
     for step in tape.named(*DRAWS, "random_split"):
         # A gradient's backward pass may draw again what its forward pass drew.
         if step.source.sites and not (step.source.backward or step.idling):
@@ -89,7 +92,7 @@ def _twice(tape: Tape, first: Use, second: Use) -> Remark:
 
 @check("key-reuse")
 def key_reuse(case: Case) -> Iterator[Remark]:
-    tape, uses = case.tape, _uses(case.tape)
+    tape, uses = case.tape, _uses(case)
     pairs = {}  # by their call sites, so that a loop is judged once
     for first, second in itertools.chain(*map(itertools.pairwise, uses.values())):
         if not first.verb == second.verb == "split":  # judged by the draws that follow
@@ -138,5 +141,7 @@ def _at_every_call(case: Case, history: History, drawn: dict[bytes, Use]) -> Ite
             evidence += f" It is at {sites[0]}, and its key comes from {listing(sorted(given))}."
         learns = history.trains and max(history.since, default=1) > 1
         say = finding if learns or history.fed_back and len(history.since) > 1 else fact
-        yield say("key-reuse", evidence, (*case.outer.sites[: bool(given)], *sites))
-        return  # the other draws most likely come from the same key
+        remark = say("key-reuse", evidence, (*case.outer.sites[:1], *sites) if given else sites)
+        if not remark.is_ignored:
+            yield remark
+            return  # the other draws most likely come from the same key

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_course.doctor.checks import Case, Remark, check
+from jax_course.doctor.checks import Case, Remark, check, first
 from jax_course.doctor.running.call import Call
 from jax_course.doctor.running.captured import is_users_function
 from jax_course.doctor.running.jaxprs import SourceInfo
@@ -154,8 +154,8 @@ def faulty_trails(case: Case) -> list[Trail]:
 def describe(case: Case, kind: str, trail: Trail, where: str) -> Remark:
     # Data with a hole in it is blamed on the first step that does more than move it about.
     computing = [step for step in trail.steps if step.name not in MOVES | {"gather", "mark"}]
-    first = trail.values[-1].maker or next(reversed(computing or trail.steps), None)
-    blamed = first.source if first else SourceInfo()
+    start = trail.values[-1].maker or next(reversed(computing or trail.steps), None)
+    blamed = start.source if start else SourceInfo()
     evidence = f"{operation_in_words(trail)}, which reaches {where}."
     if (earlier := infinity_behind(trail)) and (maker := earlier.values[-1].maker):
         if kind == "nan-gradient":  # the derivative that is infinite is to blame
@@ -170,15 +170,15 @@ def describe(case: Case, kind: str, trail: Trail, where: str) -> Remark:
 def _kind(case: Case, trail: Trail) -> str:
     """It is the gradient's if it comes through a backward pass, from a loss that is finite."""
     losses = {leaf.gradient: each.loss for each in case.taken for leaf in each.leaves}
-    first = [losses[value] for value in reversed(trail.values) if value in losses][:1]
+    passed = [losses[value] for value in reversed(trail.values) if value in losses][:1]
     backward = any(step.source.backward for step in trail.steps)
-    return "nan-gradient" if backward and all(np.isfinite(v.data).all() for v in first) else "nan"
+    return "nan-gradient" if backward and all(np.isfinite(v.data).all() for v in passed) else "nan"
 
 
 @check("nan")
 def not_finite(case: Case) -> Iterator[Remark]:
     remarks = [describe(case, _kind(case, t), t, "the result") for t in faulty_trails(case)]
-    for remark in sorted(remarks, key=lambda each: (not each.is_a_finding, each.kind))[:1]:
+    for remark in first(sorted(remarks, key=lambda each: (not each.is_a_finding, each.kind))):
         when = f" That is at call {case.history.calls:,}." if case.history else ""
         yield remark._replace(evidence=remark.evidence + when)
         if remark.is_a_finding:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jax_course.doctor.checks import Case, Remark, check, fact, finding
+from jax_course.doctor.checks import Case, Remark, check, fact, finding, first
 from jax_course.doctor.running.history import type_of
 from jax_course.doctor.running.jaxprs import bare
 
@@ -19,8 +19,7 @@ def again_and_again(case: Case) -> Iterator[Remark]:
         yield (finding if is_a_fault else fact)("recompiles", evidence, case.outer.sites)
 
 
-@check("compiles-twice")
-def retyped(case: Case) -> Iterator[Remark]:
+def _retyped(case: Case) -> Iterator[Remark]:
     """It is a finding once a run has shown the second compilation, for another dtype."""
     history, jaxpr = case.history, bare(case.trace.jaxpr)
     avals = dict(zip(case.tape.results, (var.aval for var in jaxpr.outvars), strict=True))
@@ -37,4 +36,8 @@ def retyped(case: Case) -> Iterator[Remark]:
                 reason = f"the type of `{old.name}`"
                 unseen = lambda reason=reason: history is not None and not history.reasons[reason]
                 yield say("compiles-twice", evidence, new.source.sites)._replace(unless=unseen)
-                return
+
+
+@check("compiles-twice")
+def retyped(case: Case) -> list[Remark]:
+    return first(_retyped(case))

@@ -99,5 +99,5 @@ def broadcasts(case: Case) -> Iterator[Remark]:
                     said += _wrong_way_round(step, *operands)
                     said += _wrong_way_round(step, *reversed(operands))
             yield from said
-            if any(remark.is_a_finding for remark in said):
+            if any(remark.is_a_finding and not remark.is_ignored for remark in said):
                 return  # what follows from it has the wrong shape too

@@ -12,7 +12,8 @@ from jax_course.doctor.checks import Case, Remark, check, fact, finding
 def cut_short(case: Case) -> Iterator[Remark]:
     sites_of = lambda step: "nonzero" in step.source.library and step.source.sites
     for sites, run in itertools.groupby(case.tape.steps, sites_of):
-        first, *_, last = list(run) * 2
+        steps = list(run)
+        first, last = steps[0], steps[-1]
         if sites and first.inputs:
             *batch, size = last.outputs[0].data.shape or [0]
             count = np.count_nonzero(first.inputs[0].data.reshape(*batch, -1), axis=-1).max()

@@ -38,8 +38,8 @@ def _probabilities(values: set[Value], total: Step) -> list[Value]:
 
 
 def _taken_twice(total: Step, logits: Value) -> Iterator[Remark]:
-    """Whether the logits are an earlier softmax's probabilities, perhaps less the largest."""
-    terms = upstream([logits], lambda step: step.name in ("add", "sub", "neg"))
+    """Whether the logits are an earlier softmax's probabilities, perhaps shifted or clipped."""
+    terms = upstream([logits], lambda step: step.name in ("add", "sub", "neg", "max", "min"))
     for given in _probabilities(terms, total):
         shift = (logits.data - given.data).astype(float)
         first = next((v for v in upstream([given], _scales) if v.made_by == "exp"), None)

@@ -34,5 +34,5 @@ def unused(case: Case) -> Iterator[Remark]:
             if dropping or not sites[0].is_returned() or not learned.isdisjoint(values):
                 found.append((*dropping[:1], *sites))
     for sites in found[:MOST_FACTS]:
-        more = f" That is so in {len(found)} places." * (len(found) > MOST_FACTS)
+        more = f" That is so in {len(found)} places." if len(found) > MOST_FACTS else ""
         yield fact("unused", f"What is computed here reaches no result.{more}", sites)

@@ -14,7 +14,7 @@ import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from jax_course.doctor import internals
-from jax_course.doctor.running.captured import Thing, generator_of, is_variable, reachable
+from jax_course.doctor.running.captured import Thing, generator_of, identity, is_variable, reachable
 from jax_course.doctor.running.gradients import marking_gradients
 from jax_course.doctor.running.jaxprs import Jaxpr
 from jax_course.doctor.running.quiet import quietly
@@ -81,7 +81,7 @@ class Call:
     def things(self) -> list[Thing]:
         """That, and the containers among the arguments."""
         arguments = reachable(self._named)
-        return [*{id(thing.value): thing for thing in (*arguments, *self.captured)}.values()]
+        return [*{identity(thing.value): thing for thing in (*arguments, *self.captured)}.values()]
 
     def can_run_again(self) -> bool:
         """Whether we could put back what a further run of its Python would use up."""

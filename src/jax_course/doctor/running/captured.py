@@ -1,6 +1,7 @@
 """A function's captured state: the globals, closures and attributes that it can reach."""
 
 import ast
+import inspect
 import random
 import sys
 from collections import deque
@@ -33,6 +34,17 @@ class Global(NamedTuple):
 
     namespace: dict[str, Any]
     name: str
+
+
+class Attribute(NamedTuple):
+    """One that is in no object's `__dict__`: a slot, or an attribute of a class."""
+
+    owner: Any
+    name: str
+
+
+def identity(x: Any) -> Any:
+    return (id(x[0]), x.name) if isinstance(x, Global | Attribute) else id(x)
 
 
 def is_jitted(f: Any) -> bool:
@@ -69,10 +81,12 @@ def _is_a_users_class(cls: type) -> bool:
 
 
 def has_attributes(x: Any) -> bool:
-    """Whether this is an object of the user's, a dataclass, a namespace or an NNX layer."""
-    if isinstance(x, type | FunctionType | ModuleType) or not hasattr(x, "__dict__"):
+    """Whether this is an object of the user's or of Flax NNX's, a dataclass or a namespace."""
+    if isinstance(x, type | FunctionType | ModuleType | Global | Attribute) or is_variable(x):
         return False
-    is_a_holder = type(x).__module__.startswith(("flax.nnx.nn", "types", "argparse"))
+    if not (hasattr(x, "__dict__") or hasattr(x, "__slots__")):
+        return False
+    is_a_holder = type(x).__module__.startswith(("flax.nnx", "types", "argparse"))
     return is_a_holder or is_dataclass(x) or _is_a_users_class(type(x))
 
 
@@ -111,14 +125,21 @@ def _named_by(f: FunctionType) -> Iterator[Thing]:
         yield from follow(name, f.__globals__.get(name))
 
 
+def _attributes(name: str, owner: Any, keys: list[str]) -> list[tuple[str, Any]]:
+    """Each of these attributes, and its value."""
+    pairs = ((Attribute(owner, key), getattr(owner, key, MISSING)) for key in keys)
+    return [(f"{name}.{key}", x) for key, pair in zip(keys, pairs, strict=True) for x in pair]
+
+
 def _parts(thing: Thing) -> Iterator[Thing]:
     name, value, sites = thing
     parts: Any = []
-    if isinstance(value, Global | ModuleType | jax.Array | np.ndarray) or is_variable(value):
+    if isinstance(value, Global | Attribute | ModuleType | jax.Array | np.ndarray):
         return
     if is_users_function(value):
         yield from _named_by(value)
         parts = [("a default argument", x) for x in value.__defaults__ or ()]
+        parts.append((name, vars(value)))
     elif isinstance(value, FunctionType):  # such as what jax.grad returns
         parts = [(name, x) for x in map(content, value.__closure__ or ()) if callable(x)]
     elif isinstance(value, partial):
@@ -131,10 +152,15 @@ def _parts(thing: Thing) -> Iterator[Thing]:
     elif isinstance(value, jax.tree_util.PyTreeDef):  # which holds classes and static fields
         parts = [(name, x) for x in (*(value.node_data() or ()), *value.children())]
     elif isinstance(value, type):
-        classes = filter(_is_a_users_class, value.__mro__[:-1])
-        parts = [(name, x) for cls in classes for x in vars(cls).values() if callable(x)]
+        for cls in filter(_is_a_users_class, value.__mro__[:-1]):
+            parts += [(name, x) for x in vars(cls).values() if callable(x)]
+            data = [k for k, x in vars(cls).items() if not (k[:2] == "__" or hasattr(x, "__get__"))]
+            parts += _attributes(cls.__name__, cls, data)
     elif has_attributes(value):
-        parts = [*((f"{name}.{k}", x) for k, x in vars(value).copy().items()), (name, type(value))]
+        members = (item for cls in type(value).__mro__ for item in vars(cls).items())
+        slots = [key for key, member in members if inspect.ismemberdescriptor(member)]
+        parts = [(f"{name}.{k}", x) for k, x in getattr(value, "__dict__", {}).copy().items()]
+        parts += [*_attributes(name, value, slots), (name, type(value))]
     elif callable(value) and hasattr(value, "__wrapped__"):  # such as what jax.jit returns
         parts = [(name, value.__wrapped__)]
     yield from (Thing(part_name, part, sites) for part_name, part in parts)
@@ -143,11 +169,11 @@ def _parts(thing: Thing) -> Iterator[Thing]:
 def reachable(roots: dict[str, Any]) -> list[Thing]:
     """Everything that can be reached from these, nearest first."""
     waiting = deque(Thing(name, value) for name, value in roots.items())
-    found: dict[int, Thing] = {}
+    found: dict[Any, Thing] = {}
     while waiting and len(found) < MOST_THINGS:
         thing = waiting.popleft()
-        if id(thing.value) not in found:
-            found[id(thing.value)] = thing
+        if identity(thing.value) not in found:
+            found[identity(thing.value)] = thing
             waiting.extend(_parts(thing))
     return list(found.values())
 

@@ -15,6 +15,7 @@ from jax.tree_util import keystr
 
 from jax_course.doctor import internals
 from jax_course.doctor.running.jaxprs import Equation, SourceInfo
+from jax_course.doctor.running.operations import is_float
 from jax_course.doctor.running.tape import Tape, Value
 
 MARK = "doctor"
@@ -31,7 +32,7 @@ class Leaf(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.given.name or f"the parameter{' ' * bool(self.path)}{self.path}"
+        return self.given.name or f"the parameter {self.path}".rstrip()
 
 
 class Gradient(NamedTuple):
@@ -47,8 +48,8 @@ def is_a_mark(eqn: Equation) -> bool:
 
 def _marked(tree: Any, label: str) -> Any:
     def mark(path: Any, x: Any) -> Any:
-        is_float = jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.inexact)
-        return checkpoint_name(x, f"{label} {keystr(path)}") if is_float else x
+        is_inexact = jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.inexact)
+        return checkpoint_name(x, f"{label} {keystr(path)}") if is_inexact else x
 
     return jax.tree.map_with_path(mark, tree)
 
@@ -67,6 +68,12 @@ def marking_gradients() -> Any:
     return internals.intercepting_vjp(_vjp)
 
 
+def _before_converting(value: Value) -> Value:
+    while value.made_by == "convert_element_type" and is_float(value.inputs[0].data):
+        value = value.inputs[0]
+    return value
+
+
 def gradients_on(tape: Tape) -> list[Gradient]:
     """Each gradient that was taken, in order, but not one that is itself differentiated."""
     marked: dict[tuple[str, str], dict[str, Value]] = defaultdict(dict)
@@ -76,6 +83,8 @@ def gradients_on(tape: Tape) -> list[Gradient]:
         marked[number, role][path] = value = step.outputs[0]
         parameter, loss = marked[number, "parameter"].get(path), marked[number, "loss"].get("")
         if role == "gradient" and parameter and loss and "jvp" not in step.source.transforms:
-            leaf = Leaf(path.removeprefix("[0]"), parameter.inputs[0], parameter, value)
+            leaf = Leaf(
+                path.removeprefix("[0]"), _before_converting(parameter.inputs[0]), parameter, value
+            )
             found.setdefault(loss, Gradient(tape, step.source, loss, [])).leaves.append(leaf)
     return list(found.values())

@@ -17,7 +17,7 @@ ENOUGH_CALLS = 5  # to say that something happens at every call
 
 
 def type_of(aval: Any) -> str:
-    return f"{'weakly typed ' * aval.weak_type}{aval.dtype}{list(aval.shape) or ''}"
+    return f"{'weakly typed ' if aval.weak_type else ''}{aval.dtype}{list(aval.shape) or ''}"
 
 
 @dataclass

@@ -113,12 +113,12 @@ class Interpreter:
             return self.run(taken, inputs[1:], source)
         if name in ("debug_print", "debug_callback", "check", "io_callback") and not eqn.outvars:
             return self.record("effect", lambda *_: [], inputs, source)  # nothing is printed
-        if name == "pallas_call":
-            self.tape.gaps.append(f"The inside of the Pallas kernel at {source.where}.")
         return self.rules.get(name, Interpreter.as_one_step)(self, eqn, inputs, source)
 
     def as_one_step(self, eqn: Equation, inputs: list[Value], source: SourceInfo) -> list[Value]:
-        name = eqn.primitive.name
+        name, is_new = eqn.primitive.name, id(eqn) not in self.cache
+        if is_new and any(map(jaxprs.holds_users_code, jaxprs.inner(eqn))):
+            self.tape.gaps.append(f"The inside of the `{name}` at {source.where}.")
         name = "effect" if name in EFFECTS else "mark" if is_a_mark(eqn) else name
         outputs = self.record(name, self.operation(eqn), inputs, source)
         self.tape.steps[-1].eqn, self.tape.steps[-1].params = eqn, eqn.params

@@ -63,9 +63,9 @@ def scan(run: Interpreter, eqn: Equation, inputs: list[Value], source: SourceInf
     done, found_a_nan, steps, size = 0, False, len(run.tape.steps), run.tape.bytes
     while done < length:
         left = (length - done) / max(done, 1)  # as a multiple of what has been done
-        is_long = (len(run.tape.steps) - steps) * left > WORTH_COMPILING or (
-            run.tape.bytes - size
-        ) * left > 1e8
+        steps_left = (len(run.tape.steps) - steps) * left
+        bytes_left = (run.tape.bytes - size) * left
+        is_long = steps_left > WORTH_COMPILING or bytes_left > 1e8
         if is_long and length - done > 2 and _seen_enough(run, done, source):
             rows, values = order[done:-1], [*consts, *carry, *xs]
             *outputs, bad = run.record("iterations", skip(rows), values, source, fixed=fixed)

@@ -58,17 +58,14 @@ def shard_map(
     body, sizes = eqn.params["jaxpr"], dict(eqn.params["mesh"].shape)
     manual = eqn.params.get("newly_manual_axes", eqn.params.get("manual_axes", sizes))
     if not _can_follow(body):
-        run.tape.gaps.append(f"The inside of the shard_map at {source.where}.")
         return run.as_one_step(eqn, inputs, source)
     positions = itertools.product(*[range(sizes[axis]) for axis in manual])
     devices = [dict(zip(manual, position, strict=True)) for position in positions]
 
     def number(device: Device, axes: tuple[str, ...]) -> int:
-        return (
-            int(np.ravel_multi_index([device[a] for a in axes], [sizes[a] for a in axes]))
-            if axes
-            else 0
-        )
+        if not axes:
+            return 0
+        return int(np.ravel_multi_index([device[a] for a in axes], [sizes[a] for a in axes]))
 
     def block(device: Device, spec: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
         """The part of a whole array that a device holds."""

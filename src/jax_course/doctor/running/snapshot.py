@@ -1,11 +1,13 @@
 """See what has changed in captured state, and undo it where that can lose no one else's work."""
 
+import signal
 import sys
 import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from types import CellType, FrameType
 from typing import Any
 
@@ -15,11 +17,13 @@ import numpy as np
 
 from jax_course.doctor import internals
 from jax_course.doctor.running import captured
-from jax_course.doctor.running.captured import MISSING, Global, Thing
+from jax_course.doctor.running.captured import MISSING, Attribute, Global, Thing, identity
 from jax_course.doctor.user_code import is_users
 
 # Threads of these packages keep a notebook or a test run going, and touch nothing of the user's.
 BYSTANDERS = {"ipykernel", "IPython", "execnet", "tqdm", "jax_course"}
+
+MOST_BYTES = 1e8  # of NumPy arrays that are copied, the smallest first
 
 
 def other_threads() -> dict[int, FrameType]:
@@ -38,6 +42,12 @@ def is_alone() -> bool:
         if not internals.is_in_an_idle_pool(top) and (in_users_code or not packages & BYSTANDERS):
             return False
     return True
+
+
+def _shared_with_handlers() -> set[Any]:
+    """What the user's signal handlers can reach. They may run at any moment, on this thread."""
+    handlers = {str(number): signal.getsignal(number) for number in signal.valid_signals()}
+    return {identity(thing.value) for thing in captured.reachable(handlers)}
 
 
 def _put(mapping: dict, key: Any, value: Any) -> None:
@@ -62,11 +72,15 @@ def _access(x: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
         return rng.getstate, rng.setstate
     if isinstance(x, Global):
         return partial(x.namespace.get, x.name, MISSING), partial(_put, *x)
+    if isinstance(x, Attribute):
+        return partial(
+            getattr, *x, MISSING
+        ), lambda old: delattr(*x) if old is MISSING else setattr(*x, old)
     if isinstance(x, CellType):
         return partial(captured.content, x), partial(setattr, x, "cell_contents")
     if captured.is_variable(x):
         return x.get_raw_value, x.set_raw_value
-    if isinstance(x, np.ndarray) and x.flags.writeable and x.nbytes < 1e6 and x.dtype != object:
+    if isinstance(x, np.ndarray) and x.flags.writeable and x.dtype != object:
         return x.copy, partial(np.copyto, x)
     if isinstance(x, list | deque):
         return x.copy, lambda old: (x.clear(), x.extend(old))
@@ -74,7 +88,7 @@ def _access(x: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
         return x.copy, lambda old: (x.clear(), x.update(old))
     if isinstance(x, dict):
         return partial(dict, x), partial(_put_all, x)
-    return _access(vars(x)) if captured.has_attributes(x) else None
+    return _access(getattr(x, "__dict__", None)) if captured.has_attributes(x) else None
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -101,8 +115,11 @@ def holds_a_tracer(thing: Thing) -> bool:
 class Snapshot:
     """The state of some things at one moment."""
 
-    def __init__(self, things: list[Thing]) -> None:
-        ways = [(thing, _access(thing.value)) for thing in things]
+    def __init__(self, things: list[Thing], most_bytes: float = MOST_BYTES) -> None:
+        arrays = sorted((t.value for t in things if isinstance(t.value, np.ndarray)), key=np.size)
+        totals = zip(arrays, accumulate(x.nbytes for x in arrays), strict=True)
+        too_large = {id(x) for x, total in totals if total > most_bytes}
+        ways = [(t, _access(t.value)) for t in things if id(t.value) not in too_large]
         self.saved = [(thing, *way, way[0]()) for thing, way in ways if way]
         self.alone = is_alone()
 
@@ -112,8 +129,13 @@ class Snapshot:
     def changed(self) -> list[Thing]:
         return [thing for thing, *_ in self._changes()]
 
+    def _is_ours(self, thing: Thing) -> bool:
+        """Whether nothing but the function can have changed it."""
+        return self.alone and is_alone() and identity(thing.value) not in _shared_with_handlers()
+
     def changed_by_us(self) -> list[Thing]:
-        return self.changed() if self.alone and is_alone() else self.holding_tracers()
+        leaked = {id(thing) for thing in self.holding_tracers()}
+        return [thing for thing in self.changed() if id(thing) in leaked or self._is_ours(thing)]
 
     def holding_tracers(self) -> list[Thing]:
         """The things in which a trace has left a value that is of no use outside it."""
@@ -122,11 +144,11 @@ class Snapshot:
     def restore(self) -> list[Thing]:
         """Undo the changes, and return the things that had to be left as they are.
 
-        Beside another thread, only tracers are taken out, since only those are surely ours.
+        Where other code may have written, only tracers are taken out: only those are surely ours.
         """
         for thing, get, put, old in self._changes():
             x = vars(thing.value) if captured.has_attributes(thing.value) else thing.value
-            if self.alone and is_alone():
+            if self._is_ours(thing):
                 put(old)
             elif isinstance(x, list | deque):
                 for index in reversed([i for i, item in enumerate(x.copy()) if _tracers(item)]):

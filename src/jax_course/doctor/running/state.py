@@ -10,7 +10,8 @@ from jax_course.doctor.running.tape import Tape, Value, closure
 
 KEEPING = UNCHANGED | {"convert_element_type", "broadcast_in_dim", "concatenate", "keep"}
 KEEPING |= {"rem", "tanh", "logistic"}  # these hold it in a range
-ADDING = {"add", "max", "min", "select_n", "scatter", "scatter-add", "dynamic_update_slice"}
+ADDING = {"add", "max", "min", "select_n"}
+WRITING = {"scatter", "scatter-add", "dynamic_update_slice"}
 
 
 class Pair(NamedTuple):
@@ -27,6 +28,8 @@ def _terms(value: Value) -> list[tuple[Value, int]]:
     if step.name == "iterations":  # of a loop: the same part of the carry
         at = step.params["fixed"] + step.outputs.index(value)
         return [(term, 1) for term in inputs[at : at + 1]]
+    if step.name in WRITING:
+        return [(inputs[0], 1)]
     if step.name in ("sub", "neg"):
         return [*((term, 1) for term in inputs[:-1]), (inputs[-1], -1)]
     if step.name in ("mul", "div"):
@@ -57,7 +60,10 @@ def pairs(call: Call, trace: Trace, tape: Tape) -> list[Pair]:
     for path, new in zip(trace.returned, tape.results, strict=False):
         olds = sorted(_added_into(new) & index.keys(), key=index.__getitem__)
         same_name = [named[key] for key in map(keystr, (path, path[1:])) if key in named]
-        olds = [v for v in same_name if v in olds] or olds or same_name * (new.made_by != "mark")
+        if olds or new.made_by == "mark":  # a gradient has its parameter's name, and is no update
+            olds = [old for old in same_name if old in olds] or olds
+        else:
+            olds = same_name
         candidates[new] = [old for old in olds if old.data.ndim == new.data.ndim]
     for new, olds in sorted(candidates.items(), key=lambda item: len(item[1])):
         found |= dict.fromkeys([old for old in olds if old not in found][:1], new)

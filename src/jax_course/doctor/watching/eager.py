@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_course.doctor import internals
-from jax_course.doctor.report import Remark, fact, finding
+from jax_course.doctor.report import Gap, Remark, fact, finding
 from jax_course.doctor.running.history import ENOUGH_CALLS
 from jax_course.doctor.running.operations import key_contents, to_numpy
 from jax_course.doctor.source import CallSite, sites_of
@@ -32,13 +32,15 @@ class Draw(NamedTuple):
 
 def note_key(watch: Watch, verb: str, args: list[Any], result: Any, frame: FrameType) -> None:
     """One key gives the same numbers at every step, or is drawn from in two places."""
-    draws = watch.memory.setdefault("draws", {})  # None for a clone, and for what is made of it
-    while len(draws) > MOST_KEYS:
-        del draws[next(iter(draws))]
+    draws, cloned = (watch.memory.setdefault(name, {}) for name in ("draws", "cloned"))
+    for remembered in (draws, cloned):
+        while len(remembered) > MOST_KEYS:
+            del remembered[next(iter(remembered))]
     content = b"".join(key_contents(to_numpy(args[0])))
-    is_a_clone = verb == "clone" or draws.get(content, True) is None
-    if is_a_clone or verb in ("split", "fold_in") or not content:
-        draws |= dict.fromkeys(key_contents(to_numpy(result)) if is_a_clone else ())
+    if verb == "clone" or content in cloned:  # what is split from a clone is one too
+        cloned |= dict.fromkeys(key_contents(to_numpy(result)))
+        return
+    if verb in ("split", "fold_in") or not content:
         return
     sites, last = sites_of(frame), draws.pop(content, None)
     is_alike = last and (last.sites, last.shape) == (sites, result.shape)
@@ -66,6 +68,10 @@ def note_index(watch: Watch, _: str, args: list[Any], result: Any, frame: FrameT
                 evidence = f"It uses index {outside}, on an axis of {length}, and JAX"
                 evidence += " uses the nearest end instead."
                 watch.notes.add([finding("out-of-bounds", evidence, sites_of(frame))])
+
+
+def note_gap(watch: Watch, verb: str, args: list[Any], result: Any, frame: FrameType) -> None:
+    watch.notes.add([Gap(f"The `{verb}` at {sites_of(frame)[0]}, which is outside jit.")])
 
 
 @contextmanager

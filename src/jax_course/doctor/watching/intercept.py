@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jax_course.doctor import internals
+from jax_course.doctor.examination import works_with_this_jax
 from jax_course.doctor.importing import after_importing
 from jax_course.doctor.report import Gap, Notes
 from jax_course.doctor.running.call import parameter_names
@@ -25,7 +26,7 @@ from jax_course.doctor.watching import eager
 from jax_course.doctor.watching.patient import Function
 from jax_course.doctor.watching.watch import Watch
 
-EAGER = ["grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "jacobian", "hessian"]
+EAGER = ["grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "jacobian", "hessian", "shard_map"]
 LOOPS = ["scan", "fori_loop", "while_loop", "map", "cond", "switch"]
 
 _watches: dict[int, Watch] = {}  # by thread
@@ -153,6 +154,9 @@ def watching(
     notes: Notes, most_calls: int | None, stream: TextIO, namespace: dict[str, Any] | None = None
 ) -> Generator[None]:
     """Watch this thread. `namespace` may hold names such as `jit` that were imported before."""
+    if not works_with_this_jax(notes):
+        yield
+        return
     functions = inspect.getmembers(jax.random, inspect.isfunction)
     of_a_key = [name for name, f in functions if parameter_names(f, 1) == ["key"]]
     if namespace and (equinox := sys.modules.get("equinox")):
@@ -175,6 +179,7 @@ def watching(
         replace(jax, EAGER, _transforming)
         replace(jax.lax, LOOPS, _looping)
         replace(jax.random, of_a_key, _noting(eager.note_key))
+        replace(jax, ["jvp", "vjp", "linearize"], _noting(eager.note_gap))
         replace(internals.ARRAY_CLASS, ["__getitem__"], _noting(eager.note_index))
         in_flax = lambda nnx: replace(
             nnx, ["grad", "value_and_grad", "vmap", "scan"], _transforming

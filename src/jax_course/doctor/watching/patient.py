@@ -17,6 +17,8 @@ from jax_course.doctor.source import CallSite, sites_of, users_frames
 
 AGAIN = {2, 12, *(10**power for power in range(2, 10))}  # the later calls that are examined
 MOST_SURPRISES = 6  # further calls that are, for a new NaN or a change in captured state
+MOST_PROGRAMS = 8  # and those that compile anew, as for another shape
+WATCHED_BYTES = 2e6  # of captured NumPy arrays, which are compared at every call
 
 
 class Function(NamedTuple):
@@ -54,9 +56,10 @@ def not_finite(tree: Any) -> tuple[set[int], set[int]]:
 class Patient:
     def __init__(self, f: Function, name: str, follows_training: bool) -> None:
         self.f, self.name, self.history = f, name, History(f.how, follows_training)
-        self.examined = self.ignored = self.is_large = False
+        self.ignored = self.is_large = False
         self.sites: tuple[CallSite, ...] = ()  # of the latest call that was examined
         self.examined_at = self.spare_calls = 0
+        self.examinations = 0
         self.nans: set[int] = set()
         self._infinities: set[int] = set()
         self._next_sample, self._surprises = 1, 0
@@ -83,7 +86,7 @@ class Patient:
         history.fed_back |= {index for index, x in enumerate(self._results) if id(x) in ids}
         if history.calls == 0:
             call = self.latest()
-            history.captured = Snapshot(call.captured)
+            history.captured = Snapshot(call.captured, WATCHED_BYTES)
             self._names = {} if f.by_user else _names_at(frame, call)
         for at, leaves, tree in self._given:
             if tree and at in f.donated:
@@ -98,9 +101,12 @@ class Patient:
         history.calls = calls = history.calls + 1
         self._results = arrays_in(result) if calls < 20 else []
         if calls == 1:
-            history.changed_by_tracing = history.captured.changed_by_us() * (history.how != "eager")
+            if history.how != "eager":
+                history.changed_by_tracing = history.captured.changed_by_us()
             things = self.latest().captured
-            history.captured = Snapshot([t for t in things if not generator_of(t.value)])
+            history.captured = Snapshot(
+                [t for t in things if not generator_of(t.value)], WATCHED_BYTES
+            )
         if has_compiled:
             history.note_compile(self.latest())
         if calls >= self._next_sample:
@@ -116,6 +122,7 @@ class Patient:
             seen |= more
         self._surprises += is_new
         is_due = calls == 1 or calls in AGAIN and not self.is_large or calls <= self.spare_calls
+        is_due = is_due or has_compiled and history.compiles <= MOST_PROGRAMS
         return is_due or is_new and self._surprises <= MOST_SURPRISES
 
 

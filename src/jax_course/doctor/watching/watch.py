@@ -33,9 +33,8 @@ class Watch:
         __tracebackhide__ = True
         code = code_of(f.inside)  # so that a function that is made anew at each call is one patient
         name = getattr(f.inside, "__name__", None) or getattr(code, "co_name", "a function")
-        patient = self.patients.get(key := (f.how, name, id(code))) or Patient(
-            f, name, self.steps > 0
-        )
+        key = f.how, name, id(code)
+        patient = self.patients.get(key) or Patient(f, name, follows_training=self.steps > 0)
         if patient.ignored:
             return f.real(*args, **kwargs)
         if patient.history.calls == self.most_calls:
@@ -95,16 +94,16 @@ class Watch:
             outer = SourceInfo(patient.sites)
             case = Case(call, trace, history.changed_by_tracing, outer, history, self.memory)
             if not (why := put_checks(case, self.notes)):
-                patient.examined, tape = True, case.tape
+                patient.examinations += 1
+                tape = case.tape
                 patient.is_large = len(tape.steps) > LARGE_STEPS or tape.bytes > LARGE_BYTES
                 if tape.named("gather", "scatter", "dynamic_slice", "dynamic_update_slice"):
-                    patient.spare_calls = SPARE_STEPS // (
-                        300 + len(tape.steps) + tape.bytes // 10**5
-                    )
+                    cost = 300 + len(tape.steps) + tape.bytes // 10**5
+                    patient.spare_calls = SPARE_STEPS // cost
                 history.trains |= any(leaf.given.name for g in case.taken for leaf in g.leaves)
                 tape.release()
         note_what_was_left(call, self.notes)
-        if why and not patient.examined:
+        if why and not patient.examinations:
             patient.is_large = True
             self.notes.add([Gap(f"The values in `{patient.name}`, except for NaNs, since {why}.")])
         if why and patient.nans and "nan" not in self.memory:
@@ -118,9 +117,12 @@ class Watch:
             if patient.examined_at < patient.history.calls and patient.f.how != "eager":
                 with suppress(KeyboardInterrupt), self.aside():
                     self.examine(patient)
-        calls = lambda examined: sum(p.history.calls for p in patients if p.examined == examined)
+        calls = sum(patient.history.calls for patient in patients)
+        unseen = sum(patient.history.calls for patient in patients if not patient.examinations)
+        if skipped := calls - sum(patient.examinations for patient in patients):
+            self.notes.add([Gap(f"{skipped:,} of the {calls:,} calls, except for NaNs.")])
         if not patients:
             gap = "Anything, since no call of a jit, grad, vmap or lax loop that it made was seen."
             self.notes.fail(NO_VALUES, gap)
-        elif calls(False) > calls(True) and "nan" not in self.memory:
+        elif unseen > calls / 2 and "nan" not in self.memory:
             self.notes.failures["most of its calls could not be examined"] = None
