@@ -245,6 +245,49 @@ def test_parameters_stop_moving_when_the_schedule_ends(optax):
     assert "since call 10" in verdict("stalled", program)
 
 
+@pytest.mark.parametrize("calls", [47, 110])
+def test_parameters_that_rest_while_gradients_accumulate_have_not_stalled(optax, calls):
+    def program():
+        sgd = optax.MultiSteps(optax.sgd(0.01), 16)
+
+        @jax.jit
+        def step(w, state):
+            update, state = sgd.update(jax.grad(misfit)(w), state)
+            return w + update, state
+
+        state = jnp.zeros(3), sgd.init(jnp.zeros(3))
+        for _ in range(calls):
+            state = step(*state)
+
+    report = watched(program)
+    assert_nothing_found(report, facts=1)
+    assert "since call 1:" not in str(report)
+
+
+def test_a_ref_that_is_given_to_a_step():
+    def program(mended):
+        @jax.jit
+        def add_root(total, x):
+            total[...] += jnp.sqrt(x)  # here
+            return total[...]
+
+        add_root(jax.new_ref(jnp.zeros(2)), 1.0 if mended else -1.0)
+
+    assert_nothing_found(watched(lambda: program(mended=True)), facts=0)
+    assert [finding.kind for finding in watched(lambda: program(mended=False))] == ["nan"]
+
+
+def test_what_a_callback_changes_is_changed_at_every_call():
+    log = []
+
+    def program():
+        step = jax.jit(lambda x: (jax.debug.callback(lambda x: log.append(x), x), x + 1)[1])
+        step(step(1.0).block_until_ready()).block_until_ready()
+
+    assert_nothing_found(watched(program), facts=0)
+    assert log == [1, 2]
+
+
 def test_parameters_that_an_update_outside_jit_never_reaches_are_a_fact():
     def program():
         gradient, w = jax.jit(jax.grad(misfit)), jnp.zeros(3)

@@ -214,5 +214,5 @@ def test_a_jax_that_is_too_old_gets_no_verdict(monkeypatch):
 def test_the_users_code_inside_a_solver_is_listed_as_not_examined():
     by_cg = lambda d: jax.scipy.sparse.linalg.cg(lambda x: d * x, d)[0]
     assert "inside of the `custom_linear_solve`" in str(diagnose(by_cg, jnp.ones(2)))
-    direct = lambda d: jnp.linalg.solve(jnp.diag(d), d).at[d.argmax()].add(1)
+    direct = lambda d: jnp.linalg.solve(jnp.diag(d), d)[jnp.array([1, 0, 1])].sum()
     assert "inside of" not in str(diagnose(direct, jnp.ones(2)))

@@ -2,6 +2,8 @@
 
 import signal
 import threading
+from array import array
+from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -73,6 +75,19 @@ def test_an_attribute_is_put_back_wherever_it_is_kept(new):
     assert counter.calls == 0
     watched(lambda: [jax.grad(loss)(jnp.ones(2)) for _ in range(3)])
     assert counter.calls == 3
+
+
+@pytest.mark.parametrize("new", [bytearray, partial(array, "b"), deque, list])
+def test_a_sequence_is_put_back(new):
+    log = new([1, 2])
+    assert_found("impure", diagnose(lambda x: log.append(3) or x, 1.0), marked=False)
+    assert list(log) == [1, 2]
+
+
+def test_the_order_of_a_dict_is_put_back():
+    recent = OrderedDict(a=1, b=2, c=3)
+    diagnose(lambda x: recent.move_to_end(next(iter(recent))) or x, 1.0)
+    assert list(recent) == ["a", "b", "c"]
 
 
 def test_a_large_array_is_put_back():
@@ -178,6 +193,20 @@ def test_beside_another_thread_only_tracers_are_taken_out_of_a_dict():
     finally:
         colleague.stop()
     assert seen == {"last": 0, "theirs": 1}
+
+
+def test_beside_another_thread_a_run_does_not_repeat_what_it_could_not_undo():
+    colleague, counter = Colleague(int), Slotted()
+
+    def loss(w):
+        counter.calls += 1
+        return w @ w
+
+    try:
+        report = watched(lambda: [jax.grad(loss)(jnp.ones(2)) for _ in range(3)])
+    finally:
+        colleague.stop()
+    assert counter.calls == 3 and report and "could not be put back" in str(report)
 
 
 def test_a_pool_with_no_work_hides_nothing():

@@ -250,3 +250,10 @@ def test_one_key_for_a_whole_vmap_is_a_fact():
     shared, own = jax.vmap(jitter, (None, 0)), jax.vmap(jitter)
     assert_fact("key-reuse", diagnose(shared, random.key(0), jnp.zeros(3)))
     assert_nothing_found(diagnose(own, random.split(random.key(0), 3), jnp.zeros(3)), facts=0)
+
+
+@pytest.mark.full
+def test_a_key_that_one_call_of_a_library_uses_twice_is_a_fact():
+    heads = lambda key: random.binomial(key, 30, 0.4)  # here
+    assert_fact("key-reuse", diagnose(heads, random.key(0)))
+    assert_found("key-reuse", diagnose(lambda key: heads(key) - heads(key), random.key(0)))

@@ -129,7 +129,7 @@ def test_a_graph_that_is_scaled_from_both_sides_is_sound():
         scale = a.sum(axis=1) ** -0.5
         return scale[:, None] * a * scale
 
-    assert_nothing_found(diagnose(f, jnp.array([[1.0, 1, 0], [1, 1, 1], [0, 1, 1]])))
+    assert_nothing_found(diagnose(f, jnp.array([[1.0, 1, 1], [1, 1, 0], [0, 1, 1]])))
 
 
 def test_nested_vmap_kernel_is_sound():

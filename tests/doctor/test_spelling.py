@@ -49,6 +49,18 @@ def test_a_softmax_that_is_taken_twice(less, over):
     assert_nothing_found(diagnose(lambda z: softmax(z + softmax(z)), X), facts=0)
 
 
+@pytest.mark.parametrize("sigmoid", [jax.nn.sigmoid, lambda z: 1 / (1 + jnp.exp(-z))])
+def test_a_sigmoid_that_is_taken_for_logits(sigmoid):
+    assert_found("softmax", diagnose(lambda z: jax.nn.log_sigmoid(sigmoid(z)), X))  # here
+
+
+@pytest.mark.parametrize(
+    "clip", [lambda p: jnp.clip(p, 9, 10), lambda p: jnp.minimum(jnp.maximum(p, 9), 10)]
+)
+def test_a_parameter_that_is_clipped_away(clip):
+    assert_found("no-gradient", diagnose(lambda p: clip(p) ** 2, 1.0), marked=False)
+
+
 @pytest.mark.parametrize("less", LESS)
 def test_only_a_wrap_that_lasts_counts(less):
     f = lambda a, b: less(a, b) < 100

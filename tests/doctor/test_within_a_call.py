@@ -151,6 +151,8 @@ def test_an_integer_that_wraps(f, x, words):
 
 def test_a_hash_is_a_fact_and_a_wrap_that_is_masked_away_is_nothing():
     assert_fact("integer-wrap", diagnose(lambda x: x * x, np.uint32([70_000])), marked=False)
+    for f in (lambda x: (x * 1103515245) & 0xFFFF, lambda x: (x >> 2).astype("uint8")):
+        assert_fact("integer-wrap", diagnose(f, np.int32([70_000])), marked=False)
     gap = lambda a, b: jnp.where(a > b, a - b, b - a)
     assert_nothing_found(diagnose(gap, np.uint8([3, 9]), np.uint8([7, 2])), facts=0)
 

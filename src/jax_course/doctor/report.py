@@ -20,6 +20,10 @@ class Remark(NamedTuple):
     unless: Callable[[], bool] | None = None  # whether what was seen later has withdrawn it
 
     @property
+    def is_withdrawn(self) -> bool:
+        return self.unless is not None and self.unless()
+
+    @property
     def is_ignored(self) -> bool:
         return any(site.ignores(self.kind) for site in self.sites)
 
@@ -134,7 +138,9 @@ class Notes:
                 self.gaps[str(each)] = None
             elif not each._replace(sites=(*each.sites, *outer)).is_ignored:
                 place = (each.sites[0].filename, each.sites[0].lineno) if each.sites else each[1]
-                self.remarks.setdefault((each.kind, each.is_a_finding, place), each)
+                key = each.kind, each.is_a_finding, place
+                if key not in self.remarks or self.remarks[key].is_withdrawn:
+                    self.remarks[key] = each
 
     def fail(self, failure: str, gap: str) -> None:
         self.failures[failure] = self.gaps[gap] = None
@@ -153,7 +159,7 @@ class Notes:
         return Finding(kind, evidence, fix, link, *where, f"{kind}, at {at}")
 
     def report(self, subject: str) -> Report:
-        standing = {key: r for key, r in self.remarks.items() if not (r.unless and r.unless())}
+        standing = {key: r for key, r in self.remarks.items() if not r.is_withdrawn}
         findings, facts = [], []
         for (kind, is_a_finding, place), remark in standing.items():
             if is_a_finding:

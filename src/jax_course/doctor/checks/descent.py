@@ -8,10 +8,10 @@ import numpy as np
 
 from jax_course.doctor.checks import Case, Remark, check, fact, finding, listing
 from jax_course.doctor.running.gradients import Gradient, Leaf
-from jax_course.doctor.running.history import ENOUGH_CALLS
+from jax_course.doctor.running.history import ENOUGH_CALLS, History
 from jax_course.doctor.running.tape import Step, Value, closure, downstream, identical, upstream
 
-STILL_CALLS = 8  # and a fifth of the run, since accumulating gradients holds parameters still too
+STILL_CALLS = 8  # and a fifth of the run
 
 
 class Move(NamedTuple):
@@ -71,15 +71,30 @@ def uphill(case: Case) -> Iterator[Remark]:
             yield fact("uphill", f"This moves {names} up the gradient, and not down it.", sites)
 
 
-def _still_since(case: Case, leaves: list[Leaf]) -> int | None:
-    """The call from which these parameters have not changed, if that is long enough ago."""
-    if not case.history:
+class Rest(NamedTuple):
+    """Some arguments have not changed for long."""
+
+    history: History
+    indices: list[int]
+    since: int
+
+    def has_ended(self) -> bool:
+        calls = (call for index, call in enumerate(self.history.since) if index in self.indices)
+        return max(calls, default=0) > self.since
+
+
+def _rest(case: Case, leaves: list[Leaf]) -> Rest | None:
+    if not (history := case.history):
         return None
-    now, since = case.history.calls, 1
+    indices, arguments = [], list(enumerate(case.tape.arguments))
     for given in (leaf.given for leaf in leaves):  # which inside a loop is only like an argument
-        alike = [given] if given.name else [x for x in case.since if identical(x.data, given.data)]
-        since = max(since, max((case.since[x] for x in alike), default=now))
-    return since if since <= now - max(STILL_CALLS, now / 5) else None
+        same = [i for i, x in arguments if x is given]
+        if not (same := same or [i for i, x in arguments if identical(x.data, given.data)]):
+            return None
+        indices += same
+    since = max(history.since[index] for index in indices)
+    is_long = history.calls - since >= max(STILL_CALLS, history.calls / 5)
+    return Rest(history, indices, since) if is_long else None
 
 
 def _why_still(moves: list[Move], has_a_gradient: bool) -> tuple[str, bool]:
@@ -100,11 +115,15 @@ def stalled(case: Case) -> Iterator[Remark]:
         sites = moves[0].step.source.sites if moves else (*case.outer.sites[:1], *source.sites)
         pulled = [leaf for leaf in gradient.leaves if leaf.gradient.data.any()]
         why, is_a_fault = _why_still(moves, bool(pulled))
-        if since := _still_since(case, gradient.leaves):
-            evidence = f"The parameters have not moved since call {since}: {why}."
-            yield Remark("stalled", evidence, sites, is_a_fault)
-        elif frozen := [leaf.name for leaf in pulled if _still_since(case, [leaf]) == 1]:
-            yield fact("stalled", f"{listing(frozen)} had a gradient, and never moved.", sites)
+        if rest := _rest(case, gradient.leaves):
+            earlier = rest.history.memory.setdefault("rest", rest)
+            is_a_fault = is_a_fault and not earlier.has_ended()  # as when gradients accumulate
+            evidence = f"The parameters have not moved since call {rest.since}: {why}."
+            yield Remark("stalled", evidence, sites, is_a_fault, rest.has_ended)
+        elif frozen := [x for x in pulled if (rest := _rest(case, [x])) and rest.since == 1]:
+            evidence = f"{listing(leaf.name for leaf in frozen)} had a gradient, and never moved."
+            rest = _rest(case, frozen)
+            yield Remark("stalled", evidence, sites, False, rest.has_ended if rest else None)
         elif is_a_fault and sum(each.source == source for each in case.taken) > 1:
             yield fact("stalled", f"At the loop's last iteration {why}.", sites)
 

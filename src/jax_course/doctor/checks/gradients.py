@@ -9,7 +9,7 @@ import numpy as np
 from jax_course.doctor.checks import Case, Remark, check, first, listing, nans
 from jax_course.doctor.running.gradients import Gradient, Leaf
 from jax_course.doctor.running.operations import is_float
-from jax_course.doctor.running.tape import Step, downstream, upstream
+from jax_course.doctor.running.tape import Step, Value, downstream, upstream
 from jax_course.doctor.source import CallSite
 
 STEPWISE = {"round", "floor", "ceil", "sign", "stop_gradient"}
@@ -41,13 +41,20 @@ def _is_smooth(step: Step) -> bool:
     return step.name not in STEPWISE and any(is_float(value.data) for value in step.outputs)
 
 
+def _clipping(parameter: Value) -> list[Step]:
+    """Each `max` or `min` that puts a limit in place of every number of a parameter."""
+    kept = downstream([parameter], lambda s: s.name in ("max", "min", "convert_element_type"))
+    limits = [(step, v) for v in kept for step in v.readers if step.name in ("max", "min")]
+    return [step for step, value in limits if np.all(step.outputs[0].data != value.data)]
+
+
 def _cause(gradient: Gradient, leaf: Leaf) -> tuple[str, tuple[CallSite, ...]] | None:
     """Why a gradient would be zero whatever the numbers, if it would."""
-    uses = [step.source for step in leaf.parameter.readers]
-    clipped = downstream([leaf.parameter], lambda s: s.name in ("max", "min"))
-    cut_off = any(np.all(value.data != leaf.parameter.data) for value in clipped)
-    if cut_off and all("clip" in source.library for source in uses):
-        return "it is outside the range of `clip`, which is flat there", uses[0].sites
+    if flat := _clipping(leaf.parameter):
+        around = downstream([leaf.parameter], lambda s: _is_smooth(s) and s not in flat)
+        if gradient.loss not in around:
+            first_flat = min(flat, key=gradient.tape.steps.index)
+            return "it is outside the range that it is clipped to", first_flat.source.sites
 
     smooth = downstream([leaf.parameter], _is_smooth)
     readers = {step for value in smooth for step in value.readers}

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 from jax import lax
 
-from jax_course.doctor.checks import Case, Remark, check, fact, finding
+from jax_course.doctor.checks import Case, Remark, check, finding
 from jax_course.doctor.running.numpy_rules import RULES
 from jax_course.doctor.running.tape import Step, Value
 
 # These give the right answer whenever it fits, even from inputs that have wrapped, as in `-b + a`.
 MODULAR = """add sub mul neg square integer_pow reduce_sum reduce_prod cumsum cumprod dot_general
     broadcast_in_dim reshape""".split()
+BITWISE = {"and", "or", "xor", "shift_right_logical", "shift_right_arithmetic"}
 
 
 def _outside(exact: np.ndarray, value: Value) -> np.ndarray:
@@ -43,12 +44,11 @@ def _wrapped(case: Case) -> Iterator[tuple[Value, np.ndarray, Remark]]:
         exact = _exact(step, right)
         if (outside := _outside(exact, output)).any():
             dtype, number, kept = output.data.dtype, exact[outside][0], output.data[outside][0]
-            say = fact if dtype in (np.uint32, np.uint64) else finding  # as in a hash
             evidence = f"{number:,.0f} does not fit in {dtype}, and becomes {kept:,}."
             earlier = (began[value] for value in step.inputs if value in began)
             right[output], began[output] = (
                 exact,
-                next(earlier, say("integer-wrap", evidence, sites)),
+                next(earlier, finding("integer-wrap", evidence, sites)),
             )
             yield output, exact, began[output]
 
@@ -63,4 +63,6 @@ def wrapping(case: Case) -> Iterator[Remark]:
             limits = np.iinfo(value.data.dtype)
             nearest = np.where(exact < 0, limits.min, limits.max).astype(limits.dtype)
             if case.tape.matters({value: np.where(_outside(exact, value), nearest, value.data)}):
-                yield remark
+                beside = {*(s.name for s in value.readers), *(v.made_by for v in value.inputs)}
+                is_a_hash = limits.dtype in (np.uint32, np.uint64) or beside & BITWISE
+                yield remark._replace(is_a_finding=not is_a_hash)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jax_course.doctor.checks import Case, Remark, check, fact, finding, listing
 from jax_course.doctor.running.history import ENOUGH_CALLS, History
+from jax_course.doctor.running.jaxprs import SourceInfo
 from jax_course.doctor.running.operations import key_contents
 from jax_course.doctor.running.tape import Step, Tape, Value, downstream, upstream
 
@@ -70,11 +71,21 @@ def _are_alternatives(tape: Tape, first: Step, second: Step) -> bool:
     )
 
 
+def _is_one_call(first: SourceInfo, second: SourceInfo) -> bool:
+    """Whether one call of the user's made both draws, as against a loop of such calls."""
+    if first.sites != second.sites:
+        return False
+    in_its_own_loop = not {"scan", "while_loop"}.isdisjoint(first.library)
+    return in_its_own_loop or first.library != second.library and not first.sites[0].is_in_a_loop()
+
+
 def _twice(tape: Tape, first: Use, second: Use) -> Remark:
     earlier, later, say = first.step.source, second.step.source, finding
     if first.step is second.step:
         evidence = f"`{first.verb}` is given a batch of keys in which some are the same."
         return finding("key-reuse", evidence, later.sites)
+    if _is_one_call(earlier, later):
+        return fact("key-reuse", "Inside this one call, a library uses a key twice.", later.sites)
     evidence = f"`{second.verb}` is given a key that `{first.verb}` already used"
     if (a := first.parent) and (b := second.parent) and a is not b:
         if a.name != b.name:

@@ -11,6 +11,7 @@ from jax_course.doctor.running.captured import (
     Thing,
     code_of,
     generator_of,
+    identity,
     is_jitted,
     is_variable,
     reachable,
@@ -22,7 +23,7 @@ from jax_course.doctor.running.snapshot import holds_a_tracer
 from jax_course.doctor.user_code import is_users
 
 ONCE = "Under jit, that happens once, during tracing, and not at each call."
-CLOCKS = (time.time, time.perf_counter)
+CLOCKS = (time.time, time.time_ns, time.perf_counter, time.monotonic)
 UNSEEN = (*CLOCKS, np.random.default_rng)  # these leave no change behind in captured state
 
 
@@ -51,10 +52,8 @@ def _outside_jit(case: Case) -> set[str]:
 @check("impure", needs_values=False)
 def impure(case: Case) -> Iterator[Remark]:
     # Each of `np.random`'s functions is a method of one generator.
-    once = {
-        id(generator_of(t.value) or t.value): t
-        for t in sorted(case.changed, key=lambda t: bool(t.sites))
-    }
+    named_last = sorted(case.changed, key=lambda thing: bool(thing.sites))
+    once = {id(generator_of(thing.value) or thing.value): thing for thing in named_last}
     changed = [thing for thing in once.values() if not is_variable(thing.value)]
     if history := case.history:
         yield from _in_a_run(case, history, changed)
@@ -75,17 +74,20 @@ def _in_a_run(case: Case, history: History, changed: list[Thing]) -> Iterator[Re
     if history.how == "eager" or not is_repeated or history.memory.get("impure"):
         return
     history.memory["impure"] = True
+    callbacks = [eqn.params.get("callback") for eqn, _ in walk(case.trace.jaxpr)]
+    at_each_call = {
+        identity(thing.value) for thing in reachable({"": list(filter(None, callbacks))})
+    }
     for thing in changed:
+        if identity(thing.value) in at_each_call and not holds_a_tracer(thing):
+            continue
         say = finding if generator_of(thing.value) or holds_a_tracer(thing) else fact
         yield say("impure", _does(thing), (*thing.sites, *case.outer.sites))
     for name, value, sites in call.captured:
         if isinstance(value, Iterator) and sites and not hasattr(value, "write"):
             yield fact("impure", f"It reads the iterator `{name}`. {ONCE}", sites)
-    if (
-        any(t.value is f for t in call.captured for f in UNSEEN)
-        and not changed
-        and call.can_run_again()
-    ):
+    is_suspect = any(thing.value is f for thing in call.captured for f in UNSEEN)
+    if is_suspect and not changed and call.can_run_again(history.changed_by_first_call):
         with call.undoing_changes():
             traces = call.trace(fresh=True), call.trace(fresh=True)
         yield from _between(case, *traces)

@@ -79,10 +79,12 @@ def _wrong_way_round(step: Step, table: Operand, summary: Operand) -> Iterator[R
         if of_rows and _sources(value.inputs[0]) & _sources(table.value):
             evidence = (
                 f"Shape {x.shape[:-1]} has a number for each row of {x.shape}, but is lined "
-                "up with the columns. It needs `keepdims=True`."
+                "up with the columns. `keepdims=True` would line it up with the rows."
             )
             summed = value.inputs[0].data  # if it is symmetric, rows and columns give the same
-            say = fact if np.allclose(summed, summed.swapaxes(-1, -2)) else finding
+            uses = [out.data.shape for s in summary.value.readers for out in s.outputs]
+            also_by_rows = (*x.shape[:-1], 1) in uses  # as in d[:, None] * a * d
+            say = fact if also_by_rows or np.allclose(summed, summed.swapaxes(-1, -2)) else finding
             yield say("broadcast", evidence, step.source.sites)
 
 

@@ -23,6 +23,13 @@ def _scales(step: Step) -> bool:
     return step.name in PASSING | {"mul", "div", "integer_pow"}
 
 
+def _is_a_sigmoid(step: Step) -> bool:
+    """JAX's own, or an `exp` plus something, by which something is divided."""
+    below = step.inputs[-1]
+    by_hand = below.made_by == "add" and any(term.made_by == "exp" for term in below.inputs)
+    return step.name == "logistic" or by_hand
+
+
 def _taken_for_logits(probabilities: list[Value]) -> Iterator[Remark]:
     for step in (s for value in downstream(probabilities, _passes) for s in value.readers):
         for name in EXPECT_LOGITS.intersection(step.source.library):
@@ -65,6 +72,6 @@ def softmax(case: Case) -> Iterator[Remark]:
         if mixes and "vmap" not in source.transforms and "logsumexp" not in source.library:
             evidence = f"This softmax runs down axis 0 of shape {shape}, so it mixes the rows."
             yield fact("softmax", f"{evidence} If they are examples, use `axis=-1`.", source.sites)
-    for step in case.tape.named("logistic"):
+    for step in filter(_is_a_sigmoid, case.tape.named("logistic", "div")):
         if EXPECT_LOGITS.isdisjoint(step.source.library):
             yield from _taken_for_logits([step.outputs[0]])

@@ -41,7 +41,7 @@ def stale(case: Case) -> Iterator[Remark]:
     changed = history.captured.changed() if history else []
     if case.changed or not any(map(inner, jaxpr.eqns)):
         return  # it is impure, or there is nothing of which JAX keeps a trace
-    if history and not (changed and call.can_run_again()):
+    if history and not (changed and call.can_run_again(history.changed_by_first_call)):
         return
 
     def trace(fresh: bool) -> Trace:

@@ -18,7 +18,7 @@ from jax_course.doctor.running.captured import Thing, generator_of, identity, is
 from jax_course.doctor.running.gradients import marking_gradients
 from jax_course.doctor.running.jaxprs import Jaxpr
 from jax_course.doctor.running.quiet import quietly
-from jax_course.doctor.running.snapshot import Snapshot, is_alone
+from jax_course.doctor.running.snapshot import Snapshot, is_private
 
 _unused_names = (f"doctor{number}" for number in itertools.count())
 
@@ -83,11 +83,12 @@ class Call:
         arguments = reachable(self._named)
         return [*{identity(thing.value): thing for thing in (*arguments, *self.captured)}.values()]
 
-    def can_run_again(self) -> bool:
-        """Whether we could put back what a further run of its Python would use up."""
-        values = [thing.value for thing in self.things if thing.sites]
-        shares_a_generator = any(map(generator_of, values)) and not is_alone()
-        return not (shares_a_generator or any(isinstance(x, Iterator) for x in values))
+    def can_run_again(self, changes: list[Thing]) -> bool:
+        """Whether we could put back what its Python uses up, and the `changes` that it makes."""
+        named = [thing for thing in self.things if thing.sites]
+        changing = [*changes, *(thing for thing in named if generator_of(thing.value))]
+        uses_up = any(isinstance(thing.value, Iterator) for thing in named)
+        return not uses_up and all(map(is_private, changing))
 
     def name_of(self, path: KeyPath) -> str:
         """A leaf as the user would write it, such as params['gain']."""

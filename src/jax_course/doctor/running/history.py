@@ -32,6 +32,7 @@ class History:
     reasons: Counter = field(default_factory=Counter)  # for compiling again
     example: str = ""  # of the latest reason
     captured: Snapshot = field(default_factory=lambda: Snapshot([]))  # as at the first call
+    changed_by_first_call: list[Thing] = field(default_factory=list)  # or by other code meanwhile
     changed_by_tracing: list[Thing] = field(default_factory=list)
     memory: dict[str, Any] = field(default_factory=dict)  # for a check, from one call to a later
     _checksums: list[int] = field(default_factory=list)
@@ -39,7 +40,8 @@ class History:
 
     def sample(self, call: Call) -> None:
         """See which leaves of the arguments differ from the last sample's."""
-        arrays = (np.asarray(to_numpy(x)) for x in call.traced.values())
+        leaves = (x[...] if isinstance(x, jax.Ref) else x for x in call.traced.values())
+        arrays = (np.asarray(to_numpy(x)) for x in leaves)
         sums = [0 if x.dtype == object else zlib.crc32(x.tobytes()) for x in arrays]
         if len(sums) != len(self._checksums):
             self.since = [self.calls] * len(sums)

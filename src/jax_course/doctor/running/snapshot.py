@@ -4,10 +4,13 @@ import signal
 import sys
 import threading
 import traceback
+from array import array
 from collections import deque
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from itertools import accumulate
+from operator import setitem
 from types import CellType, FrameType
 from typing import Any
 
@@ -44,10 +47,11 @@ def is_alone() -> bool:
     return True
 
 
-def _shared_with_handlers() -> set[Any]:
-    """What the user's signal handlers can reach. They may run at any moment, on this thread."""
+def is_private(thing: Thing) -> bool:
+    """Whether no other thread, and no signal handler of the user's, could be changing this."""
     handlers = {str(number): signal.getsignal(number) for number in signal.valid_signals()}
-    return {identity(thing.value) for thing in captured.reachable(handlers)}
+    shared = {identity(each.value) for each in captured.reachable(handlers)}
+    return is_alone() and identity(thing.value) not in shared
 
 
 def _put(mapping: dict, key: Any, value: Any) -> None:
@@ -58,8 +62,9 @@ def _put(mapping: dict, key: Any, value: Any) -> None:
 
 
 def _put_all(mapping: dict, old: dict) -> None:
-    for key in [*old, *mapping.keys() - old.keys()]:
-        _put(mapping, key, old.get(key, MISSING))
+    mapping.clear()
+    for key, value in old.items():  # a Counter's `update` would add
+        mapping[key] = value
 
 
 def _access(x: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
@@ -82,7 +87,9 @@ def _access(x: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
         return x.get_raw_value, x.set_raw_value
     if isinstance(x, np.ndarray) and x.flags.writeable and x.dtype != object:
         return x.copy, partial(np.copyto, x)
-    if isinstance(x, list | deque):
+    if isinstance(x, list | bytearray | array):
+        return partial(copy, x), partial(setitem, x, slice(None))
+    if isinstance(x, deque):
         return x.copy, lambda old: (x.clear(), x.extend(old))
     if isinstance(x, set):
         return x.copy, lambda old: (x.clear(), x.update(old))
@@ -95,12 +102,12 @@ def _same(a: Any, b: Any) -> bool:
     if a is b or type(a) is not type(b):
         return a is b
     if isinstance(a, dict):
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+        return list(a) == list(b) and all(_same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple | deque):
         return len(a) == len(b) and all(map(_same, a, b))
     if isinstance(a, np.ndarray):
         return a.tobytes() == b.tobytes()
-    return isinstance(a, int | float | str | set) and a == b
+    return isinstance(a, int | float | str | set | bytearray | array) and a == b
 
 
 def _tracers(x: Any) -> set[int]:
@@ -131,7 +138,7 @@ class Snapshot:
 
     def _is_ours(self, thing: Thing) -> bool:
         """Whether nothing but the function can have changed it."""
-        return self.alone and is_alone() and identity(thing.value) not in _shared_with_handlers()
+        return self.alone and is_private(thing)
 
     def changed_by_us(self) -> list[Thing]:
         leaked = {id(thing) for thing in self.holding_tracers()}

@@ -101,6 +101,7 @@ class Patient:
         history.calls = calls = history.calls + 1
         self._results = arrays_in(result) if calls < 20 else []
         if calls == 1:
+            history.changed_by_first_call = history.captured.changed()
             if history.how != "eager":
                 history.changed_by_tracing = history.captured.changed_by_us()
             things = self.latest().captured

@@ -81,8 +81,8 @@ class Watch:
         if "nan" in self.memory and not_finite(call.given)[0]:
             return  # there is nothing left to see but that NaN
         try:
-            if history.how == "eager" and not call.can_run_again():
-                raise DoesNotApply("to trace it would use up an iterator or a generator")
+            if history.how == "eager" and not call.can_run_again(history.changed_by_first_call):
+                raise DoesNotApply("what it changes could not be put back")
             with call.undoing_changes():
                 trace = call.trace(fresh=False)
         except Exception as error:
