@@ -49,9 +49,13 @@ def test_a_softmax_that_is_taken_twice(less, over):
     assert_nothing_found(diagnose(lambda z: softmax(z + softmax(z)), X), facts=0)
 
 
-@pytest.mark.parametrize("sigmoid", [jax.nn.sigmoid, lambda z: 1 / (1 + jnp.exp(-z))])
+@pytest.mark.parametrize(
+    "sigmoid",
+    [jax.nn.sigmoid, lambda z: 1 / (1 + jnp.exp(-z)), lambda z: jnp.exp(z) / (jnp.exp(z) + 1)],
+)
 def test_a_sigmoid_that_is_taken_for_logits(sigmoid):
     assert_found("softmax", diagnose(lambda z: jax.nn.log_sigmoid(sigmoid(z)), X))  # here
+    assert not diagnose(lambda z: jax.nn.log_sigmoid(z / (1 + jnp.exp(-z))), X)
 
 
 @pytest.mark.parametrize(

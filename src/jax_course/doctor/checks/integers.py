@@ -46,10 +46,8 @@ def _wrapped(case: Case) -> Iterator[tuple[Value, np.ndarray, Remark]]:
             dtype, number, kept = output.data.dtype, exact[outside][0], output.data[outside][0]
             evidence = f"{number:,.0f} does not fit in {dtype}, and becomes {kept:,}."
             earlier = (began[value] for value in step.inputs if value in began)
-            right[output], began[output] = (
-                exact,
-                next(earlier, finding("integer-wrap", evidence, sites)),
-            )
+            began[output] = next(earlier, finding("integer-wrap", evidence, sites))
+            right[output] = exact
             yield output, exact, began[output]
 
 

@@ -75,9 +75,8 @@ def _in_a_run(case: Case, history: History, changed: list[Thing]) -> Iterator[Re
         return
     history.memory["impure"] = True
     callbacks = [eqn.params.get("callback") for eqn, _ in walk(case.trace.jaxpr)]
-    at_each_call = {
-        identity(thing.value) for thing in reachable({"": list(filter(None, callbacks))})
-    }
+    reached = reachable({"callbacks": list(filter(None, callbacks))})
+    at_each_call = {identity(thing.value) for thing in reached}
     for thing in changed:
         if identity(thing.value) in at_each_call and not holds_a_tracer(thing):
             continue

@@ -24,10 +24,12 @@ def _scales(step: Step) -> bool:
 
 
 def _is_a_sigmoid(step: Step) -> bool:
-    """JAX's own, or an `exp` plus something, by which something is divided."""
-    below = step.inputs[-1]
-    by_hand = below.made_by == "add" and any(term.made_by == "exp" for term in below.inputs)
-    return step.name == "logistic" or by_hand
+    """JAX's own, or 1 / (1 + exp(-x)), or exp(x) / (1 + exp(x))."""
+    if step.name == "logistic":
+        return True
+    above, below = step.inputs
+    powers = [term for term in below.inputs if below.made_by == "add" and term.made_by == "exp"]
+    return bool(powers) and (above.made_by == "exp" or bool(np.all(above.data == 1)))
 
 
 def _taken_for_logits(probabilities: list[Value]) -> Iterator[Remark]:
