@@ -3,6 +3,7 @@
 # ruff: noqa: NPY002
 
 import gc
+import sys
 from functools import partial
 
 import jax
@@ -12,7 +13,9 @@ import pytest
 from doctor.findings import assert_fact, assert_found, assert_nothing_found, watched
 from jax import lax, random
 
+from jax_course.doctor.report import Notes
 from jax_course.doctor.watching import eager
+from jax_course.doctor.watching.intercept import watching
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 
@@ -125,6 +128,21 @@ def test_a_new_state_is_never_fed_back(dropped):
             state = new if mended else new | {dropped: state[dropped]}
 
     assert f"`{dropped}`" in verdict("not-fed-back", program)
+
+
+@pytest.mark.parametrize("changes_at", [20, None])
+def test_an_argument_that_is_only_the_same_at_first_is_not_dropped_state(changes_at, capsys):
+    def program():
+        step, x = jax.jit(lambda x, gust: (0.9 * x, gust + x)), jnp.ones(2)
+        for call in range(110):
+            x, _ = step(x, jnp.ones(2) * (call if changes_at and call > changes_at else 1))
+
+    with watching(notes := Notes(), None, sys.stderr):
+        program()
+    assert [finding.kind for finding in notes.report("")] == (
+        [] if changes_at else ["not-fed-back"]
+    )
+    assert ("doctor: not-fed-back" in capsys.readouterr().err) == (not changes_at)
 
 
 def test_a_loop_that_only_times_a_step_is_a_fact():

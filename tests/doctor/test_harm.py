@@ -15,6 +15,7 @@ import pytest
 from doctor.findings import assert_found, wait_until, watched
 
 from jax_course.doctor import diagnose
+from jax_course.doctor.running import loops
 from jax_course.doctor.running.snapshot import is_alone
 
 
@@ -116,6 +117,29 @@ def test_a_captured_model_optimiser_and_stream_of_keys_are_put_back(nnx, optax):
     diagnose(step, jnp.ones(2))
     after = jax.tree.leaves(nnx.state((model, optimiser, rngs)))
     assert all((old == new).all() for old, new in zip(before, after, strict=True))
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("loop", ["scan", "while_loop"])
+def test_the_callbacks_of_a_long_loop_are_not_called_again(loop, ordered, monkeypatch):
+    monkeypatch.setattr(loops, "WATCHED_ITERATIONS", 3)
+    monkeypatch.setattr(loops, "WORTH_COMPILING", 0)
+    log = []
+
+    @jax.jit
+    def count(x):
+        jax.debug.callback(lambda x: log.append(int(x)), x, ordered=ordered)
+        return x + 1
+
+    def program():
+        if loop == "scan":
+            return jax.lax.fori_loop(0, 10, lambda _, x: count(x), 0)
+        return jax.lax.while_loop(lambda x: x < 10, count, 0)
+
+    report = watched(program)
+    jax.effects_barrier()
+    assert sorted(log) == list(range(10))
+    assert not report and "middle of the long loop" in str(report)
 
 
 def test_what_a_signal_handler_writes_meanwhile_is_not_lost():

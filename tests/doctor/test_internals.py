@@ -38,6 +38,17 @@ def test_the_primitives_that_only_call_a_jaxpr_have_these_names():
         assert eqn.primitive.name in internals.CALLS and len(inner(eqn)) == 1
 
 
+def test_a_jaxpr_and_an_equation_can_be_replaced_by_ones_without_effects(capsys):
+    def f(x):
+        jax.debug.print("outside", ordered=True)
+        return lax.cond(x > 0, lambda: (jax.debug.callback(print, x), 2 * x)[1], lambda: x)
+
+    silent = internals.without_effects(jax.make_jaxpr(f)(1.0))
+    assert jax.core.eval_jaxpr(bare(silent), silent.consts, 1.0) == [2]
+    jax.effects_barrier()
+    assert not capsys.readouterr().out
+
+
 def test_a_sampler_is_known_by_the_path_of_its_source():
     def verdicts(f):
         eqns = jax.make_jaxpr(f)(jax.random.key(0)).eqns

@@ -38,6 +38,25 @@ def transforms(eqn: Any) -> set[str]:
     return {part.name for part in eqn.source_info.name_stack.stack}
 
 
+def is_only_an_effect(eqn: Any) -> bool:
+    """Whether an equation prints, checks or calls back, and gives nothing."""
+    names = "debug_print", "debug_callback", "check", "io_callback"
+    return eqn.primitive.name in names and not eqn.outvars
+
+
+def without_effects(x: Any) -> Any:
+    """A jaxpr, or any parameter of an equation, with no such equation left at any depth."""
+    if isinstance(x, tuple) and any(hasattr(each, "eqns") for each in x):
+        return getattr(x, "_make", tuple)(map(without_effects, x))  # it may be a named tuple
+    if not (hasattr(x, "eqns") and x.effects):
+        return x
+    if getattr(x, "jaxpr", x) is not x:  # older versions of JAX wrap one that has constants
+        return x.replace(jaxpr=without_effects(x.jaxpr))
+    kept = [eqn for eqn in x.eqns if not is_only_an_effect(eqn)]
+    params = ({key: without_effects(value) for key, value in eqn.params.items()} for eqn in kept)
+    return x.replace(eqns=[eqn.replace(params=new) for eqn, new in zip(kept, params, strict=True)])
+
+
 def is_from_jax_random(jaxpr: Any) -> bool:
     return "/jax/_src/random" in (jaxpr.debug_info.func_src_info or "").replace("\\", "/")
 

@@ -1,14 +1,15 @@
 """`uphill`, `stalled` and `not-fed-back`: what an optimiser makes of a gradient."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from jax_course.doctor.checks import Case, Remark, check, fact, finding, listing
 from jax_course.doctor.running.gradients import Gradient, Leaf
-from jax_course.doctor.running.history import ENOUGH_CALLS, History
+from jax_course.doctor.running.history import ENOUGH_CALLS
 from jax_course.doctor.running.tape import Step, Value, closure, downstream, identical, upstream
 
 STILL_CALLS = 8  # and a fifth of the run
@@ -74,13 +75,8 @@ def uphill(case: Case) -> Iterator[Remark]:
 class Rest(NamedTuple):
     """Some arguments have not changed for long."""
 
-    history: History
-    indices: list[int]
     since: int
-
-    def has_ended(self) -> bool:
-        calls = (call for index, call in enumerate(self.history.since) if index in self.indices)
-        return max(calls, default=0) > self.since
+    has_ended: Callable[[], bool]
 
 
 def _rest(case: Case, leaves: list[Leaf]) -> Rest | None:
@@ -94,7 +90,7 @@ def _rest(case: Case, leaves: list[Leaf]) -> Rest | None:
         indices += same
     since = max(history.since[index] for index in indices)
     is_long = history.calls - since >= max(STILL_CALLS, history.calls / 5)
-    return Rest(history, indices, since) if is_long else None
+    return Rest(since, partial(history.has_moved, indices, since)) if is_long else None
 
 
 def _why_still(moves: list[Move], has_a_gradient: bool) -> tuple[str, bool]:
@@ -115,8 +111,8 @@ def stalled(case: Case) -> Iterator[Remark]:
         sites = moves[0].step.source.sites if moves else (*case.outer.sites[:1], *source.sites)
         pulled = [leaf for leaf in gradient.leaves if leaf.gradient.data.any()]
         why, is_a_fault = _why_still(moves, bool(pulled))
-        if rest := _rest(case, gradient.leaves):
-            earlier = rest.history.memory.setdefault("rest", rest)
+        if case.history and (rest := _rest(case, gradient.leaves)):
+            earlier = case.history.memory.setdefault("rest", rest)
             is_a_fault = is_a_fault and not earlier.has_ended()  # as when gradients accumulate
             evidence = f"The parameters have not moved since call {rest.since}: {why}."
             yield Remark("stalled", evidence, sites, is_a_fault, rest.has_ended)

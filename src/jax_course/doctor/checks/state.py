@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
-from jax_course.doctor.checks import Case, Remark, check, fact, finding, listing
+from jax_course.doctor.checks import Case, Remark, check, fact, listing
 from jax_course.doctor.running.history import ENOUGH_CALLS
 from jax_course.doctor.running.operations import key_contents
 from jax_course.doctor.running.tape import downstream, identical
@@ -48,12 +49,14 @@ def not_fed_back(case: Case) -> Iterator[Remark]:
     dropped = [p for p in updated if p.index in earlier and p.new not in kept]
     dropped = [p for p in dropped if case.since[p.old] == 1 and history.calls >= ENOUGH_CALLS]
     learned = downstream(leaf.gradient for each in case.taken for leaf in each.leaves)
+    unless = None
     if any(pair.new in learned for pair in dropped):
         # A loop that times a step, or adapts a trained model to each task, looks much the same.
         is_a_fault = history.fed_back or max(history.since) > 1 and not history.follows_training
     else:  # and so does a rollout, or a recurrent network, that starts afresh
         is_a_fault = history.fed_back and not case.taken
+        unless = partial(history.has_moved, [pair.index for pair in dropped], 1)  # then it is data
     if dropped:
         evidence = f"It returns a new value for {_summary(case, [p.index for p in dropped])},"
         evidence += " and every call is given the first one again."
-        yield (finding if is_a_fault else fact)("not-fed-back", evidence, case.outer.sites)
+        yield Remark("not-fed-back", evidence, case.outer.sites, bool(is_a_fault), unless)

@@ -49,6 +49,10 @@ class History:
             self.since[index] = self.since[index] if old == new else self.calls
         self._checksums = sums
 
+    def has_moved(self, indices: list[int], after: int) -> bool:
+        """Whether any of these leaves has changed after this call."""
+        return any(call > after for index, call in enumerate(self.since) if index in indices)
+
     def note_compile(self, call: Call) -> None:
         """Keep what JAX tells calls apart by, and count the first thing that is new."""
         names = dict(zip(call.traced, call.names, strict=True))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_course.doctor.internals import CALLS
+from jax_course.doctor.internals import CALLS, is_only_an_effect
 from jax_course.doctor.running import jaxprs, operations
 from jax_course.doctor.running.gradients import is_a_mark
 from jax_course.doctor.running.jaxprs import Equation, Jaxpr, SourceInfo, bare
@@ -111,7 +111,7 @@ class Interpreter:
             taken = branches[int(self.decide(inputs[0], source, inputs[1:]))]
             self.untaken.setdefault((id(eqn), source), set(branches)).discard(taken)
             return self.run(taken, inputs[1:], source)
-        if name in ("debug_print", "debug_callback", "check", "io_callback") and not eqn.outvars:
+        if is_only_an_effect(eqn):
             return self.record("effect", lambda *_: [], inputs, source)  # nothing is printed
         return self.rules.get(name, Interpreter.as_one_step)(self, eqn, inputs, source)
 

@@ -56,7 +56,9 @@ def is_literal(var: Any) -> bool:
 
 
 def as_function(jaxpr: Jaxpr) -> Callable[..., list[Any]]:
-    return partial(jax.core.eval_jaxpr, bare(jaxpr), list(constants(jaxpr).values()))
+    """The jaxpr as a function, without its prints and the callbacks that give nothing."""
+    silent = internals.without_effects(bare(jaxpr))
+    return partial(jax.core.eval_jaxpr, silent, list(constants(jaxpr).values()))
 
 
 def inner(eqn: Equation) -> list[Jaxpr]:

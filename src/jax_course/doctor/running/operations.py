@@ -67,6 +67,7 @@ def compiled(
 def _bind(eqn: Equation, *xs: Any) -> Sequence[Any]:
     """Apply the equation's primitive, on one device."""
     params = {k: None if k in ("sharding", "out_sharding") else v for k, v in eqn.params.items()}
+    params = {name: internals.without_effects(value) for name, value in params.items()}
     ys = eqn.primitive.bind(*xs, **eqn.primitive.get_bind_params(params))
     return ys if eqn.primitive.multiple_results else [ys]
 

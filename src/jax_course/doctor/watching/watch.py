@@ -19,6 +19,7 @@ from jax_course.doctor.watching.patient import Function, Patient, not_finite
 
 LARGE_STEPS, LARGE_BYTES = 4_000, 1e8  # beyond these, only the first and last calls are examined
 SPARE_STEPS = 12_000  # for more of the first calls, since an index may overrun in only one of them
+SURE_STEPS = 100  # before a finding that later calls could withdraw is printed
 
 
 class Watch:
@@ -26,7 +27,8 @@ class Watch:
         self.notes, self.most_calls, self.stream = notes, most_calls, stream
         self.patients: dict[Any, Patient] = {}
         self.doing = ""  # "doctor", or the `how` of the watched call that is under way
-        self.compiles = self.steps = self.shown = 0
+        self.compiles = self.steps = 0
+        self.shown: set[Any] = set()  # the keys of the findings that have been printed
         self.memory: dict[str, Any] = {}
 
     def call(self, f: Function, args: tuple, kwargs: dict[str, Any], frame: FrameType) -> Any:
@@ -67,9 +69,10 @@ class Watch:
             self.notes.fail("a check crashed", f"Some calls, since {first_line(error)}")
         finally:
             self.doing = ""
-        new, self.shown = list(self.notes.remarks.values())[self.shown :], len(self.notes.remarks)
-        for remark in new:
-            if remark.is_a_finding and not remark.unless:
+        for key, remark in self.notes.remarks.items():
+            is_sure = not remark.unless or (self.steps >= SURE_STEPS and not remark.is_withdrawn)
+            if remark.is_a_finding and is_sure and key not in self.shown:
+                self.shown.add(key)
                 line = f"doctor: {self.notes.finding(remark).heading}: {remark.evidence}"
                 print(printable(line), file=self.stream, flush=True)
 
