@@ -176,6 +176,18 @@ def test_a_setting_changes_after_tracing():
     assert "0.5 where a new one has 0.9" in verdict("stale", program)
 
 
+@pytest.mark.parametrize("later", [0.9, None])
+def test_a_setting_that_changes_only_after_the_last_call_is_sound(later):
+    def program():
+        rate = 0.5
+        decay, x = jax.jit(lambda x: x * rate), jnp.ones(2)
+        for _ in range(5):
+            x = decay(x)
+        rate = later
+
+    assert_nothing_found(watched(program), facts=0)
+
+
 def test_an_attribute_of_a_static_self_changes():
     def program(mended):
         class Heater:

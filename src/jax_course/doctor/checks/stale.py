@@ -43,6 +43,8 @@ def stale(case: Case) -> Iterator[Remark]:
         return  # it is impure, or there is nothing of which JAX keeps a trace
     if history and not (changed and call.can_run_again(history.changed_by_first_call)):
         return
+    if history and not history.changes.issuperset(thing.name for thing in changed):
+        return  # the change came after the last call
 
     def trace(fresh: bool) -> Trace:
         with call.undoing_changes():

@@ -32,6 +32,7 @@ class History:
     reasons: Counter = field(default_factory=Counter)  # for compiling again
     example: str = ""  # of the latest reason
     captured: Snapshot = field(default_factory=lambda: Snapshot([]))  # as at the first call
+    changes: set[str] = field(default_factory=set)  # the names in it that a call has found changed
     changed_by_first_call: list[Thing] = field(default_factory=list)  # or by other code meanwhile
     changed_by_tracing: list[Thing] = field(default_factory=list)
     memory: dict[str, Any] = field(default_factory=dict)  # for a check, from one call to a later

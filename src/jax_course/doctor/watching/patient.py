@@ -63,7 +63,6 @@ class Patient:
         self.nans: set[int] = set()
         self._infinities: set[int] = set()
         self._next_sample, self._surprises = 1, 0
-        self._changes: set[str] = set()
         self._results: list[jax.Array] = []
         self._names: dict[str, str] = {}
         self._given: list[tuple[int | str, Any, Any]] = []  # a place, its leaves, their structure
@@ -118,7 +117,7 @@ class Patient:
         changed = history.captured.changed() if calls < 200 or calls % 17 == 0 else []
         now = *not_finite(result), {thing.name for thing in changed}
         is_new = False
-        for seen, more in zip((self.nans, self._infinities, self._changes), now, strict=True):
+        for seen, more in zip((self.nans, self._infinities, history.changes), now, strict=True):
             is_new |= not more <= seen
             seen |= more
         self._surprises += is_new
