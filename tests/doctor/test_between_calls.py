@@ -430,6 +430,15 @@ def test_a_gradient_outside_jit():
     assert not watched(lambda: program(mended=True))
 
 
+@pytest.mark.parametrize("name", ["jit", "grad"])
+def test_a_function_that_is_passed_by_keyword_is_watched(name):
+    def program(mended):
+        getattr(jax, name)(fun=lambda x: jnp.sqrt(x + 2 * mended))(-1.0)  # here
+
+    assert_nothing_found(watched(lambda: program(mended=True)))
+    assert [finding.kind for finding in watched(lambda: program(mended=False))] == ["nan"]
+
+
 def test_a_scan_outside_jit():
     def program(mended):
         share = lambda left, want: (left - want, want / (left + mended))  # here

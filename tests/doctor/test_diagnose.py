@@ -216,3 +216,11 @@ def test_the_users_code_inside_a_solver_is_listed_as_not_examined():
     assert "inside of the `custom_linear_solve`" in str(diagnose(by_cg, jnp.ones(2)))
     direct = lambda d: jnp.linalg.solve(jnp.diag(d), d)[jnp.array([1, 0, 1])].sum()
     assert "inside of" not in str(diagnose(direct, jnp.ones(2)))
+
+
+def test_a_shard_map_whose_one_equation_is_a_loop_is_listed_as_not_examined():
+    mesh, rows = jax.sharding.Mesh(jax.devices()[:1], "d"), jax.P("d")
+    pass_on = lambda x, _: (lax.ppermute(2 * x, "d", [(0, 0)]), None)
+    ring = lambda x: lax.scan(pass_on, x, length=2)[0]
+    f = jax.shard_map(ring, mesh=mesh, in_specs=rows, out_specs=rows)
+    assert "inside of the `shard_map`" in str(diagnose(f, jnp.ones(2)))

@@ -118,8 +118,8 @@ class Interpreter:
     def as_one_step(self, eqn: Equation, inputs: list[Value], source: SourceInfo) -> list[Value]:
         name, is_new = eqn.primitive.name, id(eqn) not in self.cache
         # The `add` that a `scatter-add` holds is JAX's own, though the user's line made it.
-        functions = [jaxpr for jaxpr in jaxprs.inner(eqn) if len(jaxpr.eqns) > 1] if is_new else []
-        if any(map(jaxprs.holds_users_code, functions)):
+        functions = (f for f in jaxprs.inner(eqn) if len(list(jaxprs.walk(f))) > 1)
+        if is_new and any(map(jaxprs.holds_users_code, functions)):
             self.tape.gaps.append(f"The inside of the `{name}` at {source.where}.")
         name = "effect" if name in EFFECTS else "mark" if is_a_mark(eqn) else name
         outputs = self.record(name, self.operation(eqn), inputs, source)

@@ -69,7 +69,7 @@ def _bind(eqn: Equation, *xs: Any) -> Sequence[Any]:
     params = {k: None if k in ("sharding", "out_sharding") else v for k, v in eqn.params.items()}
     params = {name: internals.without_effects(value) for name, value in params.items()}
     ys = eqn.primitive.bind(*xs, **eqn.primitive.get_bind_params(params))
-    return ys if eqn.primitive.multiple_results else [ys]
+    return list(ys) if eqn.primitive.multiple_results else [ys]
 
 
 def by_jax(eqn: Equation) -> Operation:

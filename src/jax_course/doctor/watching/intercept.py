@@ -95,10 +95,13 @@ def _chosen(f: Any, options: dict[str, Any], word: str) -> frozenset[int | str]:
     return frozenset(chosen.union(*(pair for pair in pairs if chosen & {*pair})))
 
 
+def _function_first(args: tuple, options: dict[str, Any]) -> tuple:
+    """The arguments, with the function taken out of `options` if it was passed by keyword."""
+    return args or tuple(options.pop(name) for name in ("fun", "f") if name in options)
+
+
 def _compiling(real: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    if not args and "fun" in options:
-        args = (options.pop("fun"),)
-    if not args:  # as in @jax.jit(static_argnames=...)
+    if not (args := _function_first(args, options)):  # as in @jax.jit(static_argnames=...)
         return functools.partial(_watched(_compiling, real), **options)
     made, by_user = real(*args, **options), _is_users(sys._getframe(2))
     chosen = [_chosen(args[0], options, word) for word in ("static", "donate")]
@@ -107,7 +110,7 @@ def _compiling(real: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 def _transforming(real: Any, *args: Any, **options: Any) -> Any:
     """To examine one of these we run its Python again, which a library may not expect."""
-    if not args:  # as in @nnx.vmap(in_axes=...)
+    if not (args := _function_first(args, options)):  # as in @nnx.vmap(in_axes=...)
         return functools.partial(_watched(_transforming, real), **options)
     made, caller = real(*args, **options), sys._getframe(2)
     by_equinox = caller.f_globals.get("__name__", "").startswith("equinox")
