@@ -83,8 +83,7 @@ def gradients_on(tape: Tape) -> list[Gradient]:
         marked[number, role][path] = value = step.outputs[0]
         parameter, loss = marked[number, "parameter"].get(path), marked[number, "loss"].get("")
         if role == "gradient" and parameter and loss and "jvp" not in step.source.transforms:
-            leaf = Leaf(
-                path.removeprefix("[0]"), _before_converting(parameter.inputs[0]), parameter, value
-            )
+            given = _before_converting(parameter.inputs[0])
+            leaf = Leaf(path.removeprefix("[0]"), given, parameter, value)
             found.setdefault(loss, Gradient(tape, step.source, loss, [])).leaves.append(leaf)
     return list(found.values())

@@ -78,9 +78,8 @@ def _access(x: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
     if isinstance(x, Global):
         return partial(x.namespace.get, x.name, MISSING), partial(_put, *x)
     if isinstance(x, Attribute):
-        return partial(
-            getattr, *x, MISSING
-        ), lambda old: delattr(*x) if old is MISSING else setattr(*x, old)
+        put = lambda old: delattr(*x) if old is MISSING else setattr(*x, old)
+        return partial(getattr, *x, MISSING), put
     if isinstance(x, CellType):
         return partial(captured.content, x), partial(setattr, x, "cell_contents")
     if captured.is_variable(x):
@@ -141,8 +140,11 @@ class Snapshot:
         return self.alone and is_private(thing)
 
     def changed_by_us(self) -> list[Thing]:
-        leaked = {id(thing) for thing in self.holding_tracers()}
-        return [thing for thing in self.changed() if id(thing) in leaked or self._is_ours(thing)]
+        return [
+            thing
+            for thing, get, _, old in self._changes()
+            if self._is_ours(thing) or _tracers(get()) - _tracers(old)
+        ]
 
     def holding_tracers(self) -> list[Thing]:
         """The things in which a trace has left a value that is of no use outside it."""

@@ -27,6 +27,7 @@ from jax_course.doctor.watching.patient import Function
 from jax_course.doctor.watching.watch import Watch
 
 EAGER = ["grad", "value_and_grad", "vmap", "jacfwd", "jacrev", "jacobian", "hessian", "shard_map"]
+EAGER_IN_FLAX = ["grad", "value_and_grad", "vmap", "scan"]
 LOOPS = ["scan", "fori_loop", "while_loop", "map", "cond", "switch"]
 
 _watches: dict[int, Watch] = {}  # by thread
@@ -184,9 +185,7 @@ def watching(
         replace(jax.random, of_a_key, _noting(eager.note_key))
         replace(jax, ["jvp", "vjp", "linearize"], _noting(eager.note_gap))
         replace(internals.ARRAY_CLASS, ["__getitem__"], _noting(eager.note_index))
-        in_flax = lambda nnx: replace(
-            nnx, ["grad", "value_and_grad", "vmap", "scan"], _transforming
-        )
+        in_flax = lambda nnx: replace(nnx, EAGER_IN_FLAX, _transforming)
         stack.enter_context(after_importing("flax.nnx", in_flax))
         _watches[threading.get_ident()] = watch
         stack.callback(_watches.pop, threading.get_ident(), None)

@@ -13,7 +13,7 @@ from jax_course.doctor.running.call import Call, copy_of
 from jax_course.doctor.running.captured import generator_of
 from jax_course.doctor.running.history import History
 from jax_course.doctor.running.snapshot import Snapshot
-from jax_course.doctor.source import CallSite, sites_of, users_frames
+from jax_course.doctor.source import CallSite, call_site, users_frames
 
 AGAIN = {2, 12, *(10**power for power in range(2, 10))}  # the later calls that are examined
 MOST_SURPRISES = 6  # further calls that are, for a new NaN or a change in captured state
@@ -103,10 +103,8 @@ class Patient:
             history.changed_by_first_call = history.captured.changed()
             if history.how != "eager":
                 history.changed_by_tracing = history.captured.changed_by_us()
-            things = self.latest().captured
-            history.captured = Snapshot(
-                [t for t in things if not generator_of(t.value)], WATCHED_BYTES
-            )
+            things = [t for t in self.latest().captured if not generator_of(t.value)]
+            history.captured = Snapshot(things, WATCHED_BYTES)
         if has_compiled:
             history.note_compile(self.latest())
         if calls >= self._next_sample:
@@ -130,7 +128,7 @@ def _names_at(frame: FrameType, call: Call) -> dict[str, str]:
     """The user's names for the leaves, where a library such as Flax has repacked the arguments."""
     named = {}
     for caller in users_frames(frame)[:1]:
-        node = next(iter(sites_of(caller)[0].nodes), None)
+        node = next(iter(call_site(caller.f_code, caller.f_lasti).nodes), None)
         named = values_of(caller, *names_in(caller, node))
     by_id = {
         id(x): name + jax.tree_util.keystr(path).removesuffix(".value")
